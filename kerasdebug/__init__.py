@@ -1,0 +1,52 @@
+"""Find the layer at which a Keras model goes wrong, and the step.
+
+import kerasdebug as kd
+
+model.fit(x, y, callbacks=[kd.DiffCallback()])  # then: tensorboard --logdir logs
+print(kd.compare(model, x, target="mixed_float16"))
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kerasdebug.errors import KerasDebugWarning, UsageError
+from kerasdebug.version import __version__
+
+if TYPE_CHECKING:
+    from kerasdebug.callbacks.diff import DiffCallback
+    from kerasdebug.checker.compare import compare
+    from kerasdebug.diff.records import LayerDiff
+    from kerasdebug.diff.report import Report
+    from kerasdebug.events.timeline import Timeline, read
+
+__all__ = [
+    "DiffCallback",
+    "KerasDebugWarning",
+    "LayerDiff",
+    "Report",
+    "Timeline",
+    "UsageError",
+    "__version__",
+    "compare",
+    "read",
+]
+
+# Loaded on first use, so that importing kerasdebug, or reading logs, needs no Keras.
+_MODULES = {
+    "DiffCallback": "callbacks.diff",
+    "LayerDiff": "diff.records",
+    "Report": "diff.report",
+    "Timeline": "events.timeline",
+    "compare": "checker.compare",
+    "read": "events.timeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'kerasdebug' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"kerasdebug.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Keras callbacks. They decide when to look, and nothing else."""

@@ -1,0 +1,1 @@
+"""Sees inside a running model."""

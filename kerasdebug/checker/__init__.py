@@ -1,0 +1,1 @@
+"""Runs one check: both sides, the own and carried passes, and the second looks."""

@@ -1,0 +1,1 @@
+"""Records, metrics, verdicts and reports. NumPy only."""

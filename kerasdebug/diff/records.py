@@ -1,0 +1,156 @@
+"""The frozen records that a check produces."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import nan
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Verdict = Literal["ok", "nonfinite", "precision", "wrong", "unchecked"]
+Phase = Literal["forward", "backward"]
+
+FAULTS: frozenset[Verdict] = frozenset({"nonfinite", "precision", "wrong"})
+
+
+@dataclass(frozen=True)
+class Side:
+    """Where and how one side of a comparison ran.
+
+    Attributes:
+        words: Backend, device, execution and precision, as in "jax+cpu+xla+float32".
+        detail: What the words leave out, such as layers kept in float32 or a second model.
+        hardware: The device's own name.
+        versions: Library versions by name.
+    """
+
+    words: str
+    detail: str = ""
+    hardware: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def __str__(self) -> str:
+        return f"{self.words} ({self.detail})" if self.detail else self.words
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """One phase of one layer, or the model's outputs. What was not measured is NaN.
+
+    Attributes:
+        verdict: The judgement.
+        own_error: Relative L2 error when fed the reference's inputs, over the elements that are
+            finite on both sides.
+        carried_error: The same when the whole model runs on the target.
+        limit: The own error that rounding could explain.
+        rms_ratio: The size of the whole difference, as a multiple of its limit.
+        scale_ratio: The part of it that is a wrong scale, likewise.
+        channel_ratio: The worst channel, likewise.
+        element_ratio: The worst element, likewise.
+        max_abs_error: The largest finite difference.
+        nonfinite: How many elements are NaN or infinite in a way that the other side's are not.
+        symptom: A few words that follow the layer's name, such as "overflows in float16".
+        cause: One sentence: what happened, and what to try. Empty when `ok`.
+        difference: Absolute differences, max-pooled into a float32 matrix of (examples and
+            positions) × channels: a few values when healthy, up to 64 × 64 for a fault.
+    """
+
+    verdict: Verdict
+    own_error: float = nan
+    carried_error: float = nan
+    limit: float = nan
+    rms_ratio: float = nan
+    scale_ratio: float = nan
+    channel_ratio: float = nan
+    element_ratio: float = nan
+    max_abs_error: float = nan
+    nonfinite: int = 0
+    symptom: str = ""
+    cause: str = ""
+    difference: Array = field(
+        default_factory=lambda: np.zeros((0, 0), np.float32), compare=False, repr=False
+    )
+
+    @property
+    def ratio(self) -> float:
+        """The worst of the four ratios: 1 is the limit."""
+        ratios = (self.rms_ratio, self.scale_ratio, self.channel_ratio, self.element_ratio)
+        return float(np.fmax.reduce(ratios))
+
+
+@dataclass(frozen=True)
+class LayerDiff:
+    """The result for one call of a layer or of a plain operation.
+
+    Attributes:
+        index: Its place in the order in which calls finish. `layers=` leaves gaps.
+        name: Its path below the model, with "#2" for a second call.
+        kind: Its class name.
+        parent: The name of the row that called it, or None at the top level.
+        forward: The metrics of its outputs.
+        backward: The metrics of its gradients, or None when they were not compared.
+        shape: The shape of its worst output.
+        dtype: That output's dtype on the target.
+    """
+
+    index: int
+    name: str
+    kind: str
+    parent: str | None
+    forward: Metrics
+    backward: Metrics | None = None
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+
+    @property
+    def phase(self) -> Phase:
+        """The phase that the verdict speaks of: backward only if that alone is at fault."""
+        backward_fault = self.backward is not None and self.backward.verdict in FAULTS
+        return "backward" if backward_fault and self.forward.verdict not in FAULTS else "forward"
+
+    @property
+    def _deciding(self) -> Metrics:
+        return self.backward if self.backward and self.phase == "backward" else self.forward
+
+    @property
+    def verdict(self) -> Verdict:
+        return self._deciding.verdict
+
+    @property
+    def symptom(self) -> str:
+        return self._deciding.symptom
+
+    @property
+    def cause(self) -> str:
+        return self._deciding.cause
+
+    @property
+    def own_error(self) -> float:
+        return self._deciding.own_error
+
+    @property
+    def carried_error(self) -> float:
+        return self._deciding.carried_error
+
+
+@dataclass(frozen=True, eq=False)
+class LayerValues:
+    """Both sides' values for a layer's worst output. 16-bit floats are widened to float32.
+
+    Attributes:
+        reference: The reference's output.
+        target: The target's output when fed the reference's inputs. Its shape differs from the
+            reference's only when that is the fault.
+        inputs: The reference's inputs to the layer, where they were kept.
+        example: Which example of the batch this is, or None for the whole batch. One example
+            keeps its leading axis, with length 1.
+        channel_axis: -1, or 1 for a channels-first layer.
+    """
+
+    reference: Array
+    target: Array
+    inputs: tuple[Array, ...] = ()
+    example: int | None = None
+    channel_axis: int = -1

@@ -1,0 +1,84 @@
+"""The result of one check."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from kerasdebug.diff import render
+from kerasdebug.diff.names import as_patterns, matches
+from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """How each layer on the target compares with the reference, for one batch.
+
+    Attributes:
+        layers: Every row, in the order in which the calls finish.
+        reference: Where the reference ran.
+        target: Where the target ran.
+        output: The model's outputs, from a run on the target that nothing watched. Its verdict
+            is `ok` when they agree.
+        values: Gives both sides' values for a row's index, or None where there are none.
+    """
+
+    layers: list[LayerDiff]
+    reference: Side
+    target: Side
+    output: Metrics
+    values: Callable[[int], LayerValues | None] = field(default=lambda index: None, compare=False)
+
+    @property
+    def faults(self) -> list[LayerDiff]:
+        """The layers at fault. Those that only inherit an error are not among them."""
+        return [layer for layer in self.layers if layer.verdict in FAULTS]
+
+    @property
+    def unchecked(self) -> list[LayerDiff]:
+        """The layers that could not be judged. Each one's `cause` says why."""
+        return [layer for layer in self.layers if layer.verdict == "unchecked"]
+
+    @property
+    def culprit(self) -> LayerDiff | None:
+        """The first forward fault, else the backward fault nearest the output, else None."""
+        faults = self.faults
+        forward = (fault for fault in faults if fault.phase == "forward")
+        return next(forward, faults[-1] if faults else None)
+
+    @property
+    def output_error(self) -> float:
+        """Relative L2 error of the model's worst output."""
+        return self.output.carried_error
+
+    @property
+    def ok(self) -> bool:
+        """No layer is at fault, the outputs agree, and at least one layer was checked."""
+        checked = len(self.layers) > len(self.unchecked)
+        return checked and not self.faults and self.output.verdict == "ok"
+
+    def assert_ok(self, ignore: str | Iterable[str] = (), strict: bool = False) -> None:
+        """Raise an AssertionError that holds this report, unless it is `ok`.
+
+        Args:
+            ignore: Globs of layers whose verdicts don't count. An ignored fault also excuses
+                the outputs, which inherit its error.
+            strict: Whether an unchecked layer fails too.
+        """
+        __tracebackhide__ = True
+        patterns = as_patterns(ignore, "ignore")
+        counted = [row for row in self.layers if not any(matches(p, row.name) for p in patterns)]
+        verdicts = {row.verdict for row in counted}
+        if verdicts & FAULTS or "ok" not in verdicts:
+            raise AssertionError(str(self))
+        if self.output.verdict != "ok" and not self.faults:
+            raise AssertionError(str(self))
+        if strict and "unchecked" in verdicts:
+            raise AssertionError(f"strict=True rejects unchecked layers.\n{self}")
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Report is neither true nor false. Use report.ok or report.assert_ok().")
+
+    def __repr__(self) -> str:
+        return render.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return render.as_html(self)

@@ -1,0 +1,26 @@
+"""What kerasdebug raises and warns."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """An argument or an input is wrong. The message names the cause and the remedy."""
+
+
+class KerasDebugWarning(UserWarning):
+    """kerasdebug could not do part of its work, and went on."""
+
+
+def nearest(word: str, choices: Iterable[str], count: int = 5) -> str:
+    """List the choices that are most like `word`, for an error message."""
+    return ", ".join(difflib.get_close_matches(word, list(choices), n=count, cutoff=0.0))
+
+
+def brief(error: BaseException) -> str:
+    """Reduce an exception to one line, without the banners that Keras puts around it."""
+    text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
+    lines = [line.strip() for line in text.splitlines()]
+    banners = ("Exception encountered when calling", "in user code", 'File "')
+    reason = next((line for line in lines if line and not line.startswith(banners)), "")
+    return f"{type(error).__name__}: {reason[:300]}".rstrip(": .")

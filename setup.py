@@ -1,0 +1,43 @@
+"""The package and its entry points. Tool settings are in pyproject.toml."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+PLUGIN = "tensorboard_plugin_kerasdebug"
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "kerasdebug/version.py").read_text())[0]
+
+setup(
+    name="kerasdebug",
+    version=VERSION,
+    description="Find the layer at which a Keras model goes wrong, and the step.",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["kerasdebug", "kerasdebug.*"]), *find_packages("tb_plugin")],
+    package_dir={PLUGIN: f"tb_plugin/{PLUGIN}"},
+    package_data={"kerasdebug": ["py.typed"], PLUGIN: ["static/*", "static/*/*"]},
+    # `make test-oldest` installs exactly these lower bounds.
+    install_requires=[
+        "tensorflow>=2.18.0",
+        "keras>=3.10.0",
+        "numpy>=1.26.0",
+        "ml-dtypes>=0.4.0",
+        "tensorboard>=2.18.0",
+        "tensorboard-plugin-profile>=2.18.0",
+        "google-crc32c>=1.5.0",
+    ],
+    extras_require={
+        "jax": ["jax>=0.4.38"],
+        "torch": ["torch>=2.6.0"],
+        "demo": ["scikit-learn"],
+        "test": ["build", "hypothesis", "playwright", "pytest", "pytest-xdist", "scikit-learn"],
+        "lint": ["mypy", "ruff"],
+    },
+    entry_points={
+        "console_scripts": ["kerasdebug = kerasdebug.cli.main:main"],
+        "tensorboard_plugins": [f"kerasdebug = {PLUGIN}.loader:Loader"],
+    },
+)

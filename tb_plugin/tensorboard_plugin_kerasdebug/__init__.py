@@ -1,0 +1,1 @@
+"""The TensorBoard tab of kerasdebug."""
