@@ -154,3 +154,8 @@ class LayerValues:
     inputs: tuple[Array, ...] = ()
     example: int | None = None
     channel_axis: int = -1
+
+    def arrays(self) -> dict[str, Array]:
+        """Every array, by the name that it has in an .npz file."""
+        inputs = {f"input{number}": array for number, array in enumerate(self.inputs)}
+        return {"reference": self.reference, "target": self.target, **inputs}

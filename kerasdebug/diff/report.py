@@ -19,6 +19,7 @@ class Report:
         output: The model's outputs, from a run on the target that nothing watched. Its verdict
             is `ok` when they agree.
         values: Gives both sides' values for a row's index, or None where there are none.
+        why_no_values: Says in a sentence why `values` gives None for an index.
     """
 
     layers: list[LayerDiff]
@@ -26,6 +27,9 @@ class Report:
     target: Side
     output: Metrics
     values: Callable[[int], LayerValues | None] = field(default=lambda index: None, compare=False)
+    why_no_values: Callable[[int], str] = field(
+        default=lambda index: "The check gave no values for this layer.", compare=False
+    )
 
     @property
     def faults(self) -> list[LayerDiff]:

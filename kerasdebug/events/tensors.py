@@ -1,0 +1,214 @@
+"""Full tensors beside a timeline: what is kept within the budget, and reading it back."""
+
+import contextlib
+import os
+import re
+import zipfile
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerasdebug.diff.records import FAULTS, Array, LayerValues
+from kerasdebug.diff.report import Report
+from kerasdebug.diff.selection import IndexSelection
+from kerasdebug.errors import brief
+
+FOLDER = "tensors"
+_FILE_NAME = re.compile(r"([0-9]+)-([0-9]+)-step[0-9]+-(examples|fault[0-9]+)\.npz")
+# Upper bounds on what the zip and npy formats add to a file, and to each array in it.
+_FILE_OVERHEAD = 128
+_ARRAY_OVERHEAD = 512
+
+
+class TensorStore:
+    """Keeps selected layers' values in `folder`, within `max_bytes`.
+
+    A layer's first fault gets a file of its own, which stays. Each check's worst examples share
+    a file, and the oldest of those make room for anything new.
+    """
+
+    def __init__(
+        self, folder: Path, file_number: int, selection: IndexSelection, max_bytes: int
+    ) -> None:
+        self._folder = folder
+        self._file_number = file_number
+        self._selection = selection
+        self._max_bytes = max_bytes
+        self._saved = 0
+        self._faulted: set[str] = set()
+        self._fault_bytes = 0
+        self._example_bytes = 0
+        self._examples: deque[tuple[Path, int]] = deque()
+        names = map(_FILE_NAME.fullmatch, os.listdir(folder) if folder.is_dir() else ())
+        for name in sorted(filter(None, names), key=lambda name: (int(name[1]), int(name[2]))):
+            self._count(folder / name[0])
+
+    def store(self, step: int, report: Report, places: dict[str, Any]) -> None:
+        """Store a check's values, and note in `places` where each layer's went, or why not."""
+        selected = self._selection.pick(report.layers)
+        places.update({str(layer.index): "failed" for layer in selected})
+        examples: dict[int, LayerValues] = {}
+        example_bytes = 0
+        # Faults go first, so that they get what room there is.
+        for layer in sorted(selected, key=lambda layer: layer.verdict not in FAULTS):
+            index = layer.index
+            if (values := report.values(index)) is None:
+                places[str(index)] = "absent"
+                continue
+            if layer.verdict in FAULTS and layer.name not in self._faulted:
+                kept = values if self._fits(_size(values)) else worst_example(values)
+                if self._fits(_size(kept)):
+                    places.update(self._save(f"step{step}-fault{index}", {index: kept}))
+                    self._faulted.add(layer.name)
+                    continue
+            example = worst_example(values)
+            if self._fits(example_bytes + _size(example)):
+                examples[index] = example
+                example_bytes += _size(example)
+            else:
+                places[str(index)] = "max_bytes"
+        # A first fault may have taken room that these were counting on.
+        while examples and not self._fits(example_bytes):
+            index, example = examples.popitem()
+            example_bytes -= _size(example)
+            places[str(index)] = "max_bytes"
+        if examples:
+            places.update(self._save(f"step{step}-examples", examples))
+
+    def _fits(self, size: int) -> bool:
+        return self._fault_bytes + _FILE_OVERHEAD + size <= self._max_bytes
+
+    def _save(self, label: str, layers: Mapping[int, LayerValues]) -> dict[str, Any]:
+        size = sum(map(_size, layers.values()))
+        while self._examples and not self._fits(self._example_bytes + size):
+            oldest, freed = self._examples.popleft()
+            self._example_bytes -= freed
+            oldest.unlink(missing_ok=True)
+        self._saved += 1
+        path = self._folder / f"{self._file_number}-{self._saved}-{label}.npz"
+        arrays: dict[str, Any] = {
+            f"{index}/{name}": array
+            for index, values in layers.items()
+            for name, array in values.arrays().items()
+        }
+        if any(array.dtype.hasobject for array in arrays.values()):
+            raise TypeError("Values must be arrays of numbers, since nothing is pickled.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            np.savez(path, **arrays)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                path.unlink()
+            raise
+        self._count(path)
+        return {
+            str(index): [path.name, values.example, int(values.channel_axis), len(values.inputs)]
+            for index, values in layers.items()
+        }
+
+    def _count(self, path: Path) -> None:
+        size = path.stat().st_size
+        if path.stem.endswith("examples"):
+            self._examples.append((path, size))
+            self._example_bytes += size
+        else:
+            self._fault_bytes += size
+
+
+def worst_example(values: LayerValues) -> LayerValues:
+    """Keep the example with the most misplaced NaN and Inf, or else with the largest error."""
+    reference, target = values.reference, values.target
+    batched = reference.ndim and reference.size and reference.shape[:1] == target.shape[:1]
+    if values.example is not None or not batched:
+        return LayerValues(reference, target, (), values.example, values.channel_axis)
+    comparable = reference.shape == target.shape and reference.dtype.kind in "biuf"
+    worst = _worst_row(reference, target) if comparable else 0
+    # Copied, so that the whole batch need not stay in memory.
+    sides = reference[worst : worst + 1].copy(), target[worst : worst + 1].copy()
+    return LayerValues(*sides, (), worst, values.channel_axis)
+
+
+def _worst_row(reference: Array, target: Array) -> int:
+    reference, target = reference.reshape(len(reference), -1), target.reshape(len(target), -1)
+    with np.errstate(all="ignore"):
+        wide = np.result_type(reference, target, np.float32)
+        difference = np.subtract(target, reference, dtype=wide)
+        squares = np.einsum("ij,ij->i", difference, difference)
+        if np.isfinite(squares).all() and squares.any():
+            return int(squares.argmax())
+        same = (target == reference) | (np.isnan(target) & np.isnan(reference))
+        misplaced = (~same & ~np.isfinite(difference)).sum(axis=1)
+        largest = np.where(np.isfinite(difference), np.abs(difference), 0).max(axis=1)
+        return int((misplaced if misplaced.any() else largest).argmax())
+
+
+def _size(values: LayerValues) -> int:
+    return sum(array.nbytes + _ARRAY_OVERHEAD for array in values.arrays().values())
+
+
+class StoredValues:
+    """The full tensors of one check, each layer's loaded when it is asked for."""
+
+    def __init__(self, folder: Path, places: Mapping[str, Any], selection: str) -> None:
+        self._folder = folder
+        self._places = places
+        self._selection = selection
+
+    def get(self, index: int) -> LayerValues | None:
+        """Load a layer's values, if they are there."""
+        found = self._load(index)
+        return found if isinstance(found, LayerValues) else None
+
+    def why_missing(self, index: int) -> str:
+        """Say why `get` gives None, and which option would have stored the values."""
+        found = self._load(index)
+        return found if isinstance(found, str) else ""
+
+    def _load(self, index: int) -> LayerValues | str:
+        place = self._places.get(str(index))
+        if place is None:
+            wider = index if self._selection == "none" else f"{self._selection},{index}"
+            return f'Not stored. DiffCallback(tensors="{wider}") would store these values.'
+        if place == "max_bytes":
+            return "Not stored, for lack of room. A larger max_bytes= would store these values."
+        if place == "absent":
+            return "Not stored: the check gave no values for this layer."
+        if place == "failed":
+            return "Not stored: writing the tensors failed during training."
+        try:
+            return self._read(index, *place[:4])
+        except FileNotFoundError:
+            return (
+                f"The file {FOLDER}/{place[0]} is gone: it was deleted, or it made room for newer "
+                "tensors. A larger max_bytes= keeps more."
+            )
+        except Exception as error:
+            # zipfile and NumPy's header parser raise a dozen kinds of error on damaged bytes.
+            return f"The stored values can't be read: {brief(error)}."
+
+    def _read(
+        self, index: int, name: str, example: int | None, channel_axis: int, inputs: int
+    ) -> LayerValues:
+        path = self._folder / name
+        if not _FILE_NAME.fullmatch(name) or self._folder.is_symlink() or path.is_symlink():
+            raise ValueError(f"{name!r} is not a plain file of this timeline")
+        with zipfile.ZipFile(path) as archive:
+
+            def read(key: str) -> Array:
+                member = archive.getinfo(f"{index}/{key}.npy")
+                if member.compress_type != zipfile.ZIP_STORED:
+                    raise ValueError(f"{name} is compressed, so its size has no bound")
+                with archive.open(member) as file:
+                    array: Array = np.lib.format.read_array(file, allow_pickle=False)
+                    return array
+
+            return LayerValues(
+                read("reference"),
+                read("target"),
+                tuple(read(f"input{number}") for number in range(inputs)),
+                None if example is None else int(example),
+                int(channel_axis),
+            )
