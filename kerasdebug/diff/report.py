@@ -1,11 +1,16 @@
 """The result of one check."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kerasdebug.diff import render
+from kerasdebug.diff.export import Export
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
+from kerasdebug.errors import KerasDebugWarning
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,6 +82,21 @@ class Report:
             raise AssertionError(str(self))
         if strict and "unchecked" in verdicts:
             raise AssertionError(f"strict=True rejects unchecked layers.\n{self}")
+
+    def export(self, path: str | os.PathLike[str], index: str | int = "0-9") -> Path:
+        """Write both sides' values, for a bug report or a diff tool, and give the path.
+
+        Warns if the culprit is left out, or a selected layer has no values.
+
+        Args:
+            path: A .json, .zip or .npz file, or a new folder.
+            index: Which layers: as in "0-3,9,10-100", "-1" for all, or "faults".
+        """
+        export = Export(self, index)
+        written = export.save(path)
+        for note in export.notes():
+            warnings.warn(note, KerasDebugWarning, stacklevel=2)
+        return written
 
     def __bool__(self) -> bool:
         raise TypeError("A Report is neither true nor false. Use report.ok or report.assert_ok().")

@@ -6,23 +6,7 @@ import tempfile
 from pathlib import Path
 
 from kerasdebug.errors import UsageError
-
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-# pathlib folds "gs://bucket" into "gs:/bucket".
-_FOLDED_URL = re.compile(r"(gs|s3|hdfs|az|abfss?|https?|file):/")
-
-
-def local_path(path: str | os.PathLike[str], argument: str = "log_dir") -> Path:
-    """Expand `~` and make a path absolute. Refuse URLs and whatever is not a path."""
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise UsageError(f"{argument}={path!r} is not a path. Give a string or a Path.")
-    if _URL.match(text) or _FOLDED_URL.match(text):
-        raise UsageError(
-            f"{argument}={text!r} is remote, and kerasdebug takes local paths only. "
-            "Use a local folder, or mount the remote one."
-        )
-    return Path(os.path.expanduser(text)).absolute()
+from kerasdebug.paths import local_path
 
 
 def prepare_log_dir(log_dir: str | os.PathLike[str]) -> Path:

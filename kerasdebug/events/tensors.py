@@ -18,16 +18,17 @@ from kerasdebug.errors import brief
 
 FOLDER = "tensors"
 _FILE_NAME = re.compile(r"([0-9]+)-([0-9]+)-step[0-9]+-(examples|fault[0-9]+)\.npz")
-# Upper bounds on what the zip and npy formats add to a file, and to each array in it.
-_FILE_OVERHEAD = 128
+# An upper bound on what the zip and npy formats add to each array.
 _ARRAY_OVERHEAD = 512
+# Reading one layer parses its file's whole table of contents, so that is kept short.
+_LAYERS_PER_FILE = 25
 
 
 class TensorStore:
     """Keeps selected layers' values in `folder`, within `max_bytes`.
 
-    A layer's first fault gets a file of its own, which stays. Each check's worst examples share
-    a file, and the oldest of those make room for anything new.
+    A layer's first fault gets a file of its own, which stays. A check's worst examples share
+    files, and the oldest of those make room for anything new.
     """
 
     def __init__(
@@ -75,11 +76,13 @@ class TensorStore:
             index, example = examples.popitem()
             example_bytes -= _size(example)
             places[str(index)] = "max_bytes"
-        if examples:
-            places.update(self._save(f"step{step}-examples", examples))
+        items = list(examples.items())
+        for start in range(0, len(items), _LAYERS_PER_FILE):
+            group = dict(items[start : start + _LAYERS_PER_FILE])
+            places.update(self._save(f"step{step}-examples", group))
 
     def _fits(self, size: int) -> bool:
-        return self._fault_bytes + _FILE_OVERHEAD + size <= self._max_bytes
+        return self._fault_bytes + size <= self._max_bytes
 
     def _save(self, label: str, layers: Mapping[int, LayerValues]) -> dict[str, Any]:
         size = sum(map(_size, layers.values()))

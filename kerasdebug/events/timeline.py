@@ -12,8 +12,8 @@ from kerasdebug.diff.render import count, printable
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.events import format, tensors
-from kerasdebug.events.folders import local_path
 from kerasdebug.events.reader import Check, FileReader
+from kerasdebug.paths import local_path
 
 MAX_DEPTH = 32
 
@@ -112,6 +112,11 @@ class LogReader:
         self._folders: dict[Path, _Folder] = {}
         self.timelines: list[Timeline] = []
         self.problems: list[str] = []
+
+    @property
+    def has_files(self) -> bool:
+        """Whether any event file is ours, readable or not."""
+        return bool(self._folders)
 
     def refresh(self) -> None:
         """Read what is new."""

@@ -1,0 +1,57 @@
+"""Parses the command line, and hands over to a subcommand.
+
+A subcommand is a module with `add_parser(subparsers)` and `run(args) -> int`, and has the
+module's name. It imports Keras only inside `run`, so that the others start quickly.
+"""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from kerasdebug.cli import export, show
+from kerasdebug.diff.render import printable
+from kerasdebug.errors import UsageError
+from kerasdebug.version import __version__
+
+COMMANDS = (show, export)
+
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and give its exit code."""
+    parser = argparse.ArgumentParser(
+        prog="kerasdebug",
+        description="Find the layer at which a Keras model goes wrong, and the step.",
+        epilog="Exit codes: 0 agrees, 1 fault found, 2 bad input, 3 nothing could be checked.",
+    )
+    parser.add_argument("--version", action="version", version=f"kerasdebug {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for command in COMMANDS:
+        command.add_parser(subparsers)
+    try:
+        args = parser.parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal can't encode must not end in a traceback, whose exit code is 1.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    commands = {command.__name__.rpartition(".")[2]: command for command in COMMANDS}
+    try:
+        code: int = commands[args.command].run(args)
+        sys.stdout.flush()
+    except UsageError as error:
+        line = printable(" ".join(str(error).splitlines()))
+        print(f"kerasdebug {args.command}: {line}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    return code

@@ -1,0 +1,132 @@
+"""What a timeline says, in a sentence. The terminal and the dashboard share it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from kerasdebug.diff.records import Array, Phase
+from kerasdebug.diff.render import count
+from kerasdebug.events.format import FIRST_FAULT_CODE, VERDICTS
+from kerasdebug.events.overview import Overview
+from kerasdebug.events.timeline import Timeline
+
+Status = Literal["fault", "agrees", "unchecked"]
+_PHASES: tuple[Phase, ...] = ("forward", "backward")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A layer that was at fault: since which step, and in how many checks."""
+
+    name: str
+    phase: Phase
+    step: int
+    checks: int
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """A layer that was unchecked: in how many checks, and why in the latest of them."""
+
+    name: str
+    phase: Phase
+    checks: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The conclusion from all of a timeline's checks.
+
+    Attributes:
+        status: "agrees" needs no fault at any step, a checked layer, and checked outputs.
+        step: The step to look at: where the fault began, or else the last.
+        culprit: The culprit of the first check that has one.
+        statement: The sentence, after the culprit's name if there is one.
+        cause: What happened and what to try.
+        faults: Every layer that was ever at fault, earliest first.
+        checked: How many layers were judged at least once.
+        unchecked: Every layer that was ever unchecked.
+    """
+
+    status: Status
+    step: int
+    culprit: str | None
+    statement: str
+    cause: str
+    faults: list[Fault]
+    checked: int
+    unchecked: list[Unchecked]
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.culprit} {self.statement}" if self.culprit else self.statement
+
+
+def conclude(timeline: Timeline, overview: Overview) -> Answer:
+    """Find the culprit and the step at which it began, or say what was checked."""
+    tallies = {phase: _Tally(overview, phase) for phase in _PHASES[: 1 + overview.has_backward]}
+    faults = [
+        Fault(overview.rows[i].name, phase, timeline.steps[tally.first_fault[i]], tally.faults[i])
+        for phase, tally in tallies.items()
+        for i in tally.first_fault
+    ]
+    faults.sort(key=lambda fault: fault.step)
+    checked = int(np.count_nonzero(tallies["forward"].judged))
+    totals = faults, checked, _gaps(timeline, overview, tallies)
+
+    step = faults[0].step if faults else timeline.first_fault_step
+    report = timeline.report(timeline.steps[-1] if step is None else step)
+    if step is not None and (culprit := report.culprit) is not None:
+        statement = f"{culprit.symptom or 'is at fault'} from step {step}"
+        return Answer("fault", step, culprit.name, statement, culprit.cause, *totals)
+    if step is not None:
+        statement = f"The outputs differ from step {step}, though no single layer is at fault"
+        return Answer("fault", step, None, statement, report.output.cause, *totals)
+
+    step, checks = timeline.steps[-1], count(len(timeline.steps), "check")
+    if not checked:
+        cause = next((layer.cause for layer in report.unchecked), "")
+        return Answer("unchecked", step, None, "No layer could be checked", cause, *totals)
+    outputs = int(_Tally(overview, "output").judged[0])
+    if not outputs:
+        statement = "No layer is at fault, but the outputs could not be checked"
+        return Answer("unchecked", step, None, statement, report.output.cause, *totals)
+    statement = f"The target agrees with the reference in {count(checked, 'layer')}, over {checks}"
+    missed = len(timeline.steps) - outputs
+    cause = f"The outputs were unchecked in {missed:,} of these checks." if missed else ""
+    return Answer("agrees", step, None, statement, cause, *totals)
+
+
+class _Tally:
+    """For each row: how often it was judged, at fault and unchecked, and in which checks."""
+
+    def __init__(self, overview: Overview, part: str) -> None:
+        self.judged: Array = np.zeros((), int)
+        self.faults: dict[int, int] = {}
+        self.first_fault: dict[int, int] = {}
+        self.gaps: dict[int, int] = {}
+        self.last_gap: dict[int, int] = {}
+        for first, codes in overview.blocks(part, "verdict", 0, len(overview.steps)):
+            faulty, unchecked = codes >= FIRST_FAULT_CODE, codes == VERDICTS.index("unchecked")
+            self.judged = self.judged + (faulty | (codes == VERDICTS.index("ok"))).sum(axis=0)
+            for row in map(int, np.flatnonzero(faulty.any(axis=0))):
+                self.faults[row] = self.faults.get(row, 0) + int(faulty[:, row].sum())
+                self.first_fault.setdefault(row, first + int(faulty[:, row].argmax()))
+            for row in map(int, np.flatnonzero(unchecked.any(axis=0))):
+                self.gaps[row] = self.gaps.get(row, 0) + int(unchecked[:, row].sum())
+                self.last_gap[row] = first + int(np.flatnonzero(unchecked[:, row])[-1])
+
+
+def _gaps(timeline: Timeline, overview: Overview, tallies: dict[Phase, _Tally]) -> list[Unchecked]:
+    gaps = []
+    for phase, tally in tallies.items():
+        for check in sorted(set(tally.last_gap.values())):
+            layers = {layer.name: layer for layer in timeline.report(timeline.steps[check]).layers}
+            for row in sorted(row for row, last in tally.last_gap.items() if last == check):
+                name = overview.rows[row].name
+                gaps.append(
+                    Unchecked(name, phase, tally.gaps[row], getattr(layers[name], phase).cause)
+                )
+    return gaps
