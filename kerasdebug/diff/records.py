@@ -41,8 +41,8 @@ class Metrics:
 
     Attributes:
         verdict: The judgement.
-        own_error: Relative L2 error when fed the reference's inputs, over the elements that are
-            finite on both sides.
+        own_error: Relative L2 error when fed the reference's inputs. It is infinite when NaN or
+            Inf stand in different places.
         carried_error: The same when the whole model runs on the target.
         limit: The own error that rounding could explain.
         rms_ratio: The size of the whole difference, as a multiple of its limit.

@@ -39,7 +39,10 @@ def headline(report: "Report") -> str:
         return f"No single layer is at fault, but the outputs differ: {report.output.cause}"
     if report.output.verdict == "unchecked":
         return f"No layer is at fault, but the outputs are unchecked: {report.output.cause}"
-    return f"The target agrees with the reference in {count(checked, 'layer')} and in the outputs."
+    agrees = f"The target agrees with the reference in {count(checked, 'layer')}"
+    if report.output.cause:
+        return f"{agrees}, though {report.output.cause}"
+    return f"{agrees} and in the outputs."
 
 
 def as_text(report: "Report") -> str:
@@ -132,7 +135,7 @@ def _cells(layer: LayerDiff) -> tuple[str, ...]:
 def _number(value: float, form: str, unit: str = "") -> str:
     if math.isnan(value):
         return "-"
-    return "0" if value == 0 else f"{value:{form}}{unit}"
+    return f"{value:g}" if value in (0, math.inf) else f"{value:{form}}{unit}"
 
 
 def _totals(report: "Report", shown: int) -> str:

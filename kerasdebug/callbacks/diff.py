@@ -1,0 +1,217 @@
+"""`DiffCallback`: compares a target with a reference while a model trains."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+
+from kerasdebug.callbacks import terminal
+from kerasdebug.callbacks.base import WatchingCallback
+from kerasdebug.callbacks.schedule import Schedule, whole_number
+from kerasdebug.callbacks.story import Story
+from kerasdebug.callbacks.tap import Moment
+from kerasdebug.capture import entries
+from kerasdebug.capture.backend import load_backend
+from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.subject import Subject
+from kerasdebug.checker.checker import Checker
+from kerasdebug.checker.options import LayerChoice, Options
+from kerasdebug.checker.sides import Place, ReferenceFailed, places_of
+from kerasdebug.diff.records import FAULTS
+from kerasdebug.diff.report import Report
+from kerasdebug.diff.selection import IndexSelection
+from kerasdebug.diff.verdicts import RAISES
+from kerasdebug.errors import UsageError
+from kerasdebug.events.writer import TimelineWriter
+from kerasdebug.targets.request import Request, training_defaults
+from kerasdebug.targets.second_model import transplant
+
+# A target that fails this often in a row is given up, since each try may compile for minutes.
+_MAX_FAILURES = 3
+
+
+@dataclass
+class _Track:
+    """One target in one `fit`."""
+
+    places: tuple[Place, Place]
+    checker: Checker | None = None
+    writer: TimelineWriter | None = None
+    story: Story = field(default_factory=Story)
+    failures_in_a_row: int = 0
+
+
+class DiffCallback(WatchingCallback):
+    """Finds the layer that gives other numbers on a target than on a reference, and the step.
+
+    Example:
+        model.fit(x, y, callbacks=[kerasdebug.DiffCallback()])  # tensorboard --logdir logs
+
+    Training is bit-identical with and without it. It checks the first step, the steps that are
+    due, and the final weights.
+
+    Args:
+        log_dir: Where the timeline goes, under `diff/`.
+        target: Words such as "xla+mixed_float16", a second Keras model or the path of a `.keras`
+            file; or a list of these. Parts left out come from the way the model is training. A
+            second model is given the weights of the one that trains.
+        reference: Written like one target. Parts left out come from "cpu+eager+float32".
+        every_steps: Check every so many steps.
+        every_secs: Check every so many seconds. With neither, checks take 5% of the time.
+        data: One batch, `x` or `(x, y)`, to check in place of the live ones.
+        max_examples: Check only the first examples of each batch.
+        layers: Globs over layer paths, or a predicate of the layer. The default is every layer.
+        training: Whether layers run in training mode. Dropout gets one mask for both sides.
+        gradients: Only the forward pass is compared so far, and True is an error.
+        tolerance: Multiplies every limit.
+        keep_float32: Like `layers`: the layers that run in float32 whatever the precision.
+        tensors: The layers whose values are stored, as in "0-9,faults". These are training data:
+            None stores none.
+        max_bytes: The most that stored values may take, for each target.
+        stop_on_fault: Whether to end training after the step at which a fault is found.
+        initial_step: The first step's number. The default follows the optimizer.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] = "logs",
+        *,
+        target: Any = None,
+        reference: Any = None,
+        every_steps: int | None = None,
+        every_secs: float | None = None,
+        data: Any = None,
+        max_examples: int | None = None,
+        layers: LayerChoice = None,
+        training: bool = True,
+        gradients: bool | None = None,
+        tolerance: float = 1.0,
+        keep_float32: LayerChoice = (),
+        tensors: str | None = "0-9,faults",
+        max_bytes: int = 10**9,
+        stop_on_fault: bool = False,
+        initial_step: int | None = None,
+    ) -> None:
+        super().__init__(log_dir, Schedule(every_steps, every_secs), initial_step)
+        targets = list(target) if isinstance(target, list | tuple) else [target]
+        if not targets:
+            raise UsageError("target=[] names no target. Leave it out to check the training setup.")
+        self._targets = [Request.parse(each, "target") for each in targets]
+        self._reference = Request.parse(reference, "reference")
+        self._is_bare = target is None and reference is None
+        self._options = Options.parse(layers, keep_float32, tolerance, gradients)
+        self._data = data
+        self._max_examples = whole_number(max_examples, "max_examples", least=1)
+        self._training = bool(training)
+        self._tensors = IndexSelection.parse(tensors)
+        self._max_bytes = whole_number(max_bytes, "max_bytes", least=0) or 0
+        self._stop_on_fault = stop_on_fault
+        self._backend = load_backend()
+
+    def _begin(self) -> None:
+        defaults = training_defaults(self._backend, self._trainer)
+        self._tracks = [
+            _Track(places_of(self._backend, self._reference, target, defaults, self._trainer))
+            for target in self._targets
+        ]
+        self._batch = None if self._data is None else entries.as_batch(self._trainer, self._data)
+
+    def _look(self, step: int, moment: Moment) -> None:
+        with self._guard("batch", f"Step {step} could not be checked"):
+            if not self._has_trained:
+                entries.build_for_batch(self._backend, self._trainer, moment.batch)
+            if self._data is None:
+                self._batch = self._backend.copy_batch(moment.batch)
+        self._check_all(step, moment.state, closing=False)
+
+    def _finish(self, step: int) -> None:
+        self._check_all(step, {}, closing=True)
+        for track in self._tracks:
+            self._say(track.story.summary())
+        self._tracks, self._batch = [], None
+
+    def _check_all(self, step: int, state: Mapping[int, Tensor], closing: bool) -> None:
+        reports: list[tuple[_Track, Report]] = []
+        for number, track in enumerate(self._tracks):
+            if track.failures_in_a_row < _MAX_FAILURES:
+                track.failures_in_a_row += 1
+                with self._guard(f"check {number}", f"The check at step {step} failed"):
+                    reports.append((track, self._check(track, state)))
+                    track.failures_in_a_row = 0
+                track.story.failed += track.failures_in_a_row > 0
+        if not self._has_trained:
+            self._announce()
+        for track, report in reports:
+            self._tell(track, step, report)
+            self._store(track, step, report, closing)
+
+    def _check(self, track: _Track, state: Mapping[int, Tensor]) -> Report:
+        subject = self._subject(state)
+        if track.checker is None:
+            reference, target = track.places
+            if self._is_bare and target.is_same_as(reference, self._trainer):
+                self._say("training is the reference itself, so mixed_float16 is checked instead.")
+                target = Place(replace(target.setup, precision="mixed_float16"))
+            places = (reference, target)
+            track.checker = Checker(self._backend, subject, places, self._options, True)
+        try:
+            return track.checker.check(subject)
+        except ReferenceFailed as error:
+            if self._data is None:
+                raise
+            raise UsageError(f"data= doesn't fit. {error}") from error
+
+    def _subject(self, state: Mapping[int, Tensor]) -> Subject:
+        batch = self._batch
+        if self._max_examples is not None:
+            batch = keras.tree.map_structure(self._first_examples, batch)
+        subject = entries.subject_of_batch(
+            self._backend, self._trainer, batch, self._training, state
+        )
+        other = self._reference.model
+        return subject if other is None else transplant(self._backend, subject, other, True)
+
+    def _first_examples(self, leaf: Any) -> Any:
+        return leaf[: self._max_examples] if len(getattr(leaf, "shape", ())) else leaf
+
+    def _announce(self) -> None:
+        sides = [track.checker.sides for track in self._tracks if track.checker]
+        targets = [str(each.target.side) for each in sides]
+        if len(set(targets)) < len(targets):
+            raise UsageError(f"target= names one target twice: {', '.join(targets)}.")
+        for track in self._tracks:
+            if track.checker and len(self._tracks) > 1:
+                track.story.label = f"{track.checker.sides.target.side}: "
+        if sides:
+            self._say(
+                f"checking {' and '.join(targets)} against {sides[0].reference.side}. "
+                f"To see it: {terminal.tensorboard_command(self._folder)}"
+            )
+
+    def _tell(self, track: _Track, step: int, report: Report) -> None:
+        for line in track.story.add(step, report):
+            self._say(line)
+        for layer in report.unchecked:
+            if layer.symptom == RAISES:
+                message = f"{layer.name} is unchecked on {report.target}: {layer.cause}"
+                self._warn_once(f"raises {report.target}", f"{message} Training goes on.")
+        if self._stop_on_fault and (report.faults or report.output.verdict in FAULTS):
+            self._trainer.stop_training = True
+
+    def _store(self, track: _Track, step: int, report: Report, closing: bool) -> None:
+        track.story.unstored += 1
+        with self._guard(
+            "store", f"The check at step {step} could not be stored in {self._folder}"
+        ):
+            if track.writer is None:
+                track.writer = TimelineWriter(
+                    self._folder,
+                    report.target,
+                    first_step=step,
+                    tensors=self._tensors,
+                    max_bytes=self._max_bytes,
+                )
+            track.writer.write(step, report, closing=closing)
+            track.story.unstored -= 1

@@ -1,0 +1,172 @@
+"""Counts the batches of one `fit`, and opens `train_function` at the steps that are due."""
+
+import inspect
+import itertools
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import keras
+
+from kerasdebug.capture.backend import PendingStep, load_backend
+from kerasdebug.capture.calls import Tensor
+from kerasdebug.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A batch that is about to be trained on.
+
+    Attributes:
+        trained: The batches that this `fit` has trained on so far.
+        origin: The batches that the model had trained on before this `fit`.
+        batch: The whole batch, as `train_step` gets it.
+        state: The variables' values, by `id`, where the variables don't hold them.
+    """
+
+    trained: int
+    origin: int
+    batch: Any
+    state: Mapping[int, Tensor]
+
+
+class Observer(Protocol):
+    def is_due(self, trained: int) -> bool: ...
+
+    def before_step(self, moment: Moment) -> None: ...
+
+    def after_step(self) -> None: ...
+
+    def after_fit(self, trained: int) -> None: ...
+
+
+@dataclass
+class _Progress:
+    origin: int
+    trained: int = 0
+    updates_at_end: int | None = None
+
+
+# The optimizer's count falls behind under loss scaling, and a GAN's never moves.
+_progress: "weakref.WeakKeyDictionary[Any, _Progress]" = weakref.WeakKeyDictionary()
+
+
+class Tap(keras.callbacks.Callback):
+    """Serves all our callbacks in one `fit`.
+
+    It joins the end of Keras's list of callbacks. So no other callback runs, or raises, between
+    its wrapping `train_function` and the call that unwraps it.
+    """
+
+    async_safe = True
+
+    def __init__(self, model: Any, siblings: list[Any]) -> None:
+        super().__init__()
+        self.is_mid_epoch = False
+        self._trainer = model
+        self._siblings = siblings
+        self._backend = load_backend()
+        self._observers: list[Observer] = []
+        self._progress: _Progress | None = None
+        self._before_epoch = 0
+        self._groups = itertools.count()
+        self._missing = 0
+        self._has_begun = False
+
+    @staticmethod
+    def join(model: Any, observer: Observer, params: Mapping[str, Any]) -> "Tap":
+        """Add an observer to the running `fit`. Call it from `on_train_begin`."""
+        siblings = _running_callbacks()
+        # One that has begun is left over from a fit that raised, in a list that is used again.
+        tap = next((x for x in siblings if isinstance(x, Tap) and not x._has_begun), None)
+        if tap is None:
+            siblings[:] = [x for x in siblings if not isinstance(x, Tap)]
+            tap = Tap(model, siblings)
+            tap.set_params(params)
+            siblings.append(tap)
+        if observer not in tap._observers:
+            tap._observers.append(observer)
+        return tap
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._has_begun = True
+        self._group_size = int(self._trainer.steps_per_execution)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._groups, self._missing = itertools.count(), 0
+        if self._progress is None:  # Only now, so that any callback has restored its checkpoint.
+            self._progress = _progress[self._trainer] = self._starting_point()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.is_mid_epoch = batch > 0
+        trained = self._before_epoch + batch - self._missing
+        due = [observer for observer in self._observers if observer.is_due(trained)]
+        if due or (self._group_size > 1 and self._may_be_short(batch)):
+            self._wrap(due, trained)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # Counted here, because data of unknown length begins one batch that never comes.
+        next(self._groups)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.is_mid_epoch = False
+        self._before_epoch += next(self._groups) * self._group_size - self._missing
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._siblings.remove(self)
+        if self._progress is not None:
+            self._progress.trained = self._before_epoch
+            self._progress.updates_at_end = _updates(self._trainer)
+        for observer in self._observers:
+            observer.after_fit(self._before_epoch)
+
+    def _may_be_short(self, batch: int) -> bool:
+        steps = self.params.get("steps")
+        return steps is None or bool(batch + self._group_size > steps)
+
+    def _starting_point(self) -> _Progress:
+        updates, last = _updates(self._trainer), _progress.get(self._trainer)
+        if last is not None and last.updates_at_end == updates:
+            return _Progress(last.origin + last.trained)
+        return _Progress(updates)
+
+    def _wrap(self, due: list[Observer], trained: int) -> None:
+        attributes = vars(self._trainer)
+        original = attributes["train_function"]
+
+        def tapped(*arguments: Any) -> Any:
+            attributes["train_function"] = original
+            pending: PendingStep = self._backend.open_step(self._trainer, arguments)
+            self._missing += self._group_size - len(pending.batches)
+            assert self._progress is not None
+            moment = Moment(trained, self._progress.origin, pending.batches[0], pending.state)
+            for observer in due:
+                observer.before_step(moment)
+            result = original(*pending.arguments)
+            for observer in due:
+                observer.after_step()
+            return result
+
+        attributes["train_function"] = tapped
+
+
+def _running_callbacks() -> list[Any]:
+    """The list of the `CallbackList` that is calling us. Keras doesn't hand it over."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "on_train_begin":
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, keras.callbacks.CallbackList):
+                callbacks: list[Any] = caller.callbacks
+                return callbacks
+        frame = frame.f_back
+    raise UsageError("This callback works in model.fit. In a loop of your own, use compare.")
+
+
+def _updates(model: Any) -> int:
+    """How many gradients the optimizer has been given. Its `iterations` counts fewer."""
+    optimizer = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    counters = [v for v in getattr(optimizer, "variables", ()) if v.name == "iteration"]
+    return int(keras.ops.convert_to_numpy(counters[0].value)) if counters else 0

@@ -1,0 +1,30 @@
+"""Prints lines during `fit` without breaking its progress bar."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from kerasdebug.diff.render import printable
+
+
+def say(text: str, over_bar: bool = False) -> None:
+    """Print one line. With `over_bar` it takes the bar's place, and the bar goes on below it."""
+    stream = sys.stdout
+    if stream is None:
+        return
+    erase = "\r\x1b[K" if stream.isatty() else "\r"
+    line = f"{erase if over_bar else ''}kerasdebug: {printable(text)}\n"
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    # One write, since the bar may be drawn from another thread.
+    stream.write(line.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
+
+
+def tensorboard_command(log_dir: Path) -> str:
+    """The command that opens these logs, ready to paste."""
+    here = Path.cwd()
+    folder = str(log_dir.relative_to(here) if log_dir.is_relative_to(here) else log_dir)
+    quoted = subprocess.list2cmdline([folder]) if os.name == "nt" else shlex.quote(folder)
+    return f"tensorboard --logdir {quoted}"

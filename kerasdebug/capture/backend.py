@@ -1,0 +1,198 @@
+"""What kerasdebug needs from a Keras backend. One module per backend implements it."""
+
+import contextlib
+import functools
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasdebug.capture.calls import Tensor
+from kerasdebug.diff.records import Array
+from kerasdebug.errors import UsageError
+
+Function = Callable[..., Any]
+FlatFunction = Callable[[list[Tensor]], list[Tensor]]
+Attributes = Sequence[tuple[Any, str]]
+
+
+@dataclass(frozen=True)
+class PendingStep:
+    """One call of `train_function`, opened before it runs.
+
+    Attributes:
+        batches: The batches that it is about to train on.
+        arguments: Arguments that make it train on exactly these.
+        state: The values of variables, by `id`, where the variables don't hold them.
+    """
+
+    batches: Sequence[Any]
+    arguments: tuple[Any, ...]
+    state: Mapping[int, Tensor]
+
+
+class Backend(ABC):
+    """The defaults suit a backend whose tensors never change."""
+
+    name: str
+    # Each execution word that it has, and the word that it stands for.
+    executions: Mapping[str, str]
+    # Functions that draw random numbers; that apply dropout whole; that run a loop or a branch.
+    random_functions: Attributes = ()
+    dropout_functions: Attributes = ()
+    loop_functions: Attributes = ()
+
+    @abstractmethod
+    def version(self) -> str: ...
+
+    @abstractmethod
+    def devices(self) -> list[str]:
+        """Every device, as "cpu:0" or "gpu:1", with the default one first."""
+
+    @abstractmethod
+    def hardware(self, device: str) -> str | None:
+        """An accelerator's product name."""
+
+    @abstractmethod
+    def uses_tf32(self, device: str) -> bool:
+        """Whether float32 products may be rounded to TF32 there."""
+
+    @abstractmethod
+    def on_device(self, device: str) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def device_of(self, tensor: Tensor) -> str: ...
+
+    @abstractmethod
+    def place(self, value: Tensor, device: str) -> Tensor:
+        """Make a tensor or an array a tensor on the device. Called inside `on_device`."""
+
+    @abstractmethod
+    def compile(self, function: FlatFunction, execution: str) -> FlatFunction:
+        """Compile a function that will always be given the same shapes and dtypes."""
+
+    @abstractmethod
+    def current_scope(self) -> Any:
+        """Something that changes inside a traced loop, branch or function."""
+
+    @abstractmethod
+    def isolated(self, layers: Sequence[Any]) -> AbstractContextManager[Any]:
+        """Protect the state that `keras.StatelessScope` doesn't know about."""
+
+    @abstractmethod
+    def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
+        """The backend's name for the first operation in an eager `run` to give NaN or Inf."""
+
+    @abstractmethod
+    def training_execution(self, model: Any) -> str:
+        """The execution word for the way in which `fit` runs this model."""
+
+    @abstractmethod
+    def open_step(self, model: Any, arguments: tuple[Any, ...]) -> PendingStep:
+        """Take the batches out of `train_function`'s arguments. StopIteration if there are none."""
+
+    @abstractmethod
+    def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
+        """Run the model's own `train_step`, raising `StopStep` where it asks for a gradient."""
+
+    def training_device(self, model: Any) -> str:
+        """Where `fit` runs this model."""
+        return self.devices()[0]
+
+    def inlined(self) -> AbstractContextManager[Any]:
+        """Run the user's own compiled functions as plain Python."""
+        return contextlib.nullcontext()
+
+    def build(self, model: Any, run: Callable[[], Any]) -> None:  # noqa: B027
+        """Create the weights that `fit` would create in its first step, by way of `run`."""
+
+    def read(self, variable: Any) -> Tensor:
+        return variable.value
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        """The values, without a copy where possible. 16-bit floats are widened to float32."""
+        if isinstance(tensor, np.ndarray):
+            return tensor
+        if dtype_of(tensor) in ("float16", "bfloat16"):
+            tensor = keras.ops.cast(tensor, "float32")
+        return self._as_array(tensor)
+
+    @abstractmethod
+    def _as_array(self, tensor: Tensor) -> Array: ...
+
+    def changed(self, tensor: Tensor, change: Callable[[Array], Array]) -> Tensor:
+        """Pass a dense float32 or float64 tensor through NumPy. Any other is left as it is."""
+        is_dense = not hasattr(tensor, "to_tensor") and not hasattr(tensor, "dense_shape")
+        if not is_dense or dtype_of(tensor) not in ("float32", "float64"):
+            return tensor
+        return keras.ops.convert_to_tensor(change(self.to_numpy(tensor)), dtype_of(tensor))
+
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        """The values as they are now, safe from operations in place."""
+        return tensor
+
+    def copy_batch(self, batch: Any) -> Any:
+        """A `snapshot` of each tensor in a nest."""
+        return keras.tree.map_structure(
+            lambda leaf: self.snapshot(leaf) if keras.ops.is_tensor(leaf) else leaf, batch
+        )
+
+    def identity(self, tensor: Tensor) -> Any:
+        """Equal for two tensors if one is the other, unchanged."""
+        return id(tensor)
+
+    def get_mask(self, tensor: Tensor) -> Tensor | None:
+        return getattr(tensor, "_keras_mask", None)
+
+    def set_mask(self, tensor: Tensor, mask: Tensor | None) -> None:
+        if mask is not None or hasattr(tensor, "_keras_mask"):
+            tensor._keras_mask = mask
+
+    def draw(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Call a random function without moving on the stream that training draws from."""
+        return function(*args, **kwargs)
+
+    def split_dropout(
+        self, function: Function, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Any, Callable[[Tensor], Tensor]]:
+        """Give a dropout call's input, its rate, and the same call for another input."""
+        raise NotImplementedError(f"{self.name} lists no dropout function.")
+
+
+class StopStep(BaseException):
+    """Ends a dry run of `train_step`. It is no Exception, so that no user code swallows it."""
+
+
+def stop_step(*args: Any, **kwargs: Any) -> None:
+    raise StopStep
+
+
+def load_backend() -> Backend:
+    """The backend that Keras is running on."""
+    return _load(keras.backend.backend())
+
+
+@functools.cache
+def _load(name: str) -> Backend:
+    if name not in ("tensorflow", "jax", "torch"):
+        raise UsageError(
+            f"Keras is running on the {name!r} backend. Set KERAS_BACKEND to tensorflow, jax or "
+            "torch."
+        )
+    backend: Backend = importlib.import_module(f"kerasdebug.capture.{name}").BACKEND
+    return backend
+
+
+def dtype_of(tensor: Tensor) -> str:
+    """A tensor's dtype by its Keras name."""
+    return _dtype_name(tensor.dtype)
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")

@@ -1,0 +1,119 @@
+"""What goes into one pass through a model, and what comes out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import keras
+
+Tensor = Any  # A backend's tensor, or a NumPy array on its way to becoming one.
+Role = Literal["in", "out", "in_mask", "out_mask", "draw"]
+
+ROOT = ""  # The row name of the model itself.
+
+
+class Slot(NamedTuple):
+    """A tensor's place in a pass: an input, output, mask or random draw of one row."""
+
+    row: str
+    role: Role
+    position: int
+
+    @property
+    def mask(self) -> "Slot":
+        return Slot(self.row, "in_mask" if self.role == "in" else "out_mask", self.position)
+
+
+@dataclass(frozen=True)
+class _Hole:
+    position: int
+
+
+@dataclass(frozen=True)
+class Template:
+    """A nest of arguments or results with its tensors taken out."""
+
+    nest: Any
+
+    @staticmethod
+    def split(nest: Any) -> tuple["Template", list[Tensor]]:
+        tensors: list[Tensor] = []
+
+        def take(leaf: Any) -> Any:
+            if not keras.ops.is_tensor(leaf) or isinstance(leaf, keras.Variable):
+                return leaf
+            tensors.append(leaf)
+            return _Hole(len(tensors) - 1)
+
+        return Template(keras.tree.map_structure(take, nest)), tensors
+
+    def fill(self, tensors: list[Tensor]) -> Any:
+        def put(leaf: Any) -> Any:
+            return tensors[leaf.position] if isinstance(leaf, _Hole) else leaf
+
+        return keras.tree.map_structure(put, self.nest)
+
+
+@dataclass
+class Call:
+    """One row as a pass saw it.
+
+    Attributes:
+        name: The row's name.
+        parent: The row that made the call, or None at the top of the pass.
+        operation: The layer or plain operation.
+        arguments: Its `(args, kwargs)`.
+        is_graph: Whether it only wires its sublayers together, as Sequential does.
+        compute_dtype: A layer's, as it was during the pass.
+        autocast_dtype: What Keras cast its float inputs to, if anything.
+        result: The nest of its outputs.
+        dtypes: The dtype of each of its slots.
+        sources: For an input, the slot that it came from unchanged: an input of the parent or an
+            output of a sibling. For an output, one of its own inputs or a sublayer's output.
+        children: The rows that it called.
+        unshared_draws: Whether it drew random numbers that the other side can't be given.
+        error: What it raised, if it did.
+    """
+
+    name: str
+    parent: str | None
+    operation: Any
+    arguments: Template
+    is_graph: bool
+    compute_dtype: str | None
+    autocast_dtype: str | None
+    result: Template = field(default_factory=lambda: Template(None))
+    dtypes: dict[Slot, str] = field(default_factory=dict)
+    sources: dict[Slot, Slot] = field(default_factory=dict)
+    children: list[str] = field(default_factory=list)
+    unshared_draws: bool = False
+    error: str | None = None
+
+    def slots(self, role: Role) -> list[Slot]:
+        return [slot for slot in self.dtypes if slot.role == role]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one pass records, and what it hands on in place of the model's own values.
+
+    Attributes:
+        record: The slots to record, or None for all of them.
+        feeds: Values that replace these slots, after they are recorded.
+        guide: The reference's calls. An input that comes from the same source as there is left
+            alone, and a layer that raises is replaced by its feeds.
+        perturb: Changes every layer's float outputs. For eager passes only.
+    """
+
+    record: frozenset[Slot] | None = None
+    feeds: Mapping[Slot, Tensor] = field(default_factory=dict)
+    guide: Mapping[str, Call] = field(default_factory=dict)
+    perturb: Callable[[Tensor], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The calls of one pass, in the order in which they finished, and the recorded values."""
+
+    calls: Mapping[str, Call]
+    values: Mapping[Slot, Tensor]

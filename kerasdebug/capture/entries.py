@@ -1,0 +1,148 @@
+"""Finds the calls that a batch leads to: from `model(x)`, or from a custom `train_step`."""
+
+import contextlib
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasdebug.capture.backend import Backend, StopStep, dtype_of, stop_step
+from kerasdebug.capture.calls import ROOT, Tensor
+from kerasdebug.capture.intercept import intercept
+from kerasdebug.capture.subject import Subject, attributes_restored, layers_of, stateless
+from kerasdebug.errors import UsageError, brief
+
+Calls = dict[str, tuple[Any, Any, Any]]
+
+
+def subject_of_input(
+    backend: Backend, model: Any, x: Any, training: bool, state: Mapping[int, Tensor]
+) -> Subject:
+    """The subject for `model(x, training=training)`."""
+    arguments = ((as_tensors(model, x),), _training_argument(model, training))
+    return Subject.of(backend, model, {ROOT: (model, *arguments)}, state)
+
+
+def subject_of_batch(
+    backend: Backend, model: Any, batch: Any, training: bool, state: Mapping[int, Tensor]
+) -> Subject:
+    """The subject for the forward half of one training step."""
+    if not has_custom_step(model):
+        x, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
+        return subject_of_input(backend, model, x, training, state)
+    calls = _calls_of_step(backend, model, as_tensors(model, batch), state)
+    if not calls:
+        raise UsageError(
+            f"The train_step of {model.name!r} calls no Keras layer before its first gradient, so "
+            "there is nothing to check."
+        )
+    if not training:
+        for name, (layer, args, kwargs) in calls.items():
+            calls[name] = (layer, args, {**kwargs, **_training_argument(layer, False)})
+    return Subject.of(backend, model, calls, state)
+
+
+def as_batch(model: Any, data: Any) -> tuple[Any, ...]:
+    """Read `x`, `(x, y)` or `(x, y, sample_weight)`. A tuple of all the inputs is `x`."""
+    is_x = not isinstance(data, tuple) or (
+        len(data) == len(declared_inputs(model)) > 1 and not keras.tree.is_nested(data[0])
+    )
+    if not is_x and not 1 <= len(data) <= 3:
+        raise UsageError(f"data= is a tuple of {len(data)}. Give x, (x, y) or (x, y, weights).")
+    return tuple(as_tensors(model, part) for part in ((data,) if is_x else data))
+
+
+def has_custom_step(model: Any) -> bool:
+    return not getattr(model.train_step, "__module__", "").startswith("keras.")
+
+
+def build_for_batch(backend: Backend, model: Any, batch: Any) -> None:
+    """Create the weights that `fit` has left for its first step."""
+    if not has_custom_step(model) and not all(layer.built for layer in layers_of(model)):
+        x = as_tensors(model, keras.utils.unpack_x_y_sample_weight(batch)[0])
+        # What can't be traced, or doesn't fit, is met again in the pass that follows.
+        with contextlib.suppress(Exception):
+            backend.build(model, lambda: model(x, **_training_argument(model, True)))
+
+
+def as_tensors(model: Any, nest: Any) -> Any:
+    """Convert arrays as `fit` does: float64 becomes `floatx`, unless the model asks for it."""
+    declared = [tensor.dtype for tensor in declared_inputs(model)]
+    wide = "float64" in declared or any(x.compute_dtype == "float64" for x in layers_of(model))
+
+    def convert(leaf: Any) -> Any:
+        if leaf is None:
+            return None
+        if not keras.ops.is_tensor(leaf):
+            leaf = np.asarray(leaf)
+        narrow = dtype_of(leaf) == "float64" and not wide
+        return keras.ops.convert_to_tensor(leaf, keras.config.floatx() if narrow else None)
+
+    try:
+        leaves = keras.tree.flatten(nest)
+        is_plain_list = isinstance(nest, list) and all(np.isscalar(leaf) for leaf in leaves)
+        return keras.tree.map_structure(convert, np.asarray(nest) if is_plain_list else nest)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"The inputs are not arrays or tensors, or a list or dict of them ({brief(error)}). "
+            "Pass one batch, not a dataset."
+        ) from error
+
+
+def declared_inputs(model: Any) -> list[Any]:
+    """The symbolic inputs of a functional or built Sequential model."""
+    try:
+        return list(model.inputs) if isinstance(model, keras.Function | keras.Sequential) else []
+    except (AttributeError, ValueError):
+        return []
+
+
+def _training_argument(layer: Any, training: bool) -> dict[str, bool]:
+    takes_it = "training" in inspect.signature(layer.call).parameters
+    # A model that doesn't take it still hands it down, but Keras trains such a model without it.
+    return {"training": training} if takes_it else {}
+
+
+def _calls_of_step(backend: Backend, model: Any, batch: Any, state: Mapping[int, Tensor]) -> Calls:
+    """Run `train_step` up to its first gradient, and note the outermost layer calls."""
+    calls: Calls = {}
+    counts: Counter[str] = Counter()
+    scope = backend.current_scope()
+
+    def note(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if backend.current_scope() == scope:
+            counts[layer.name] += 1
+            number = f"#{counts[layer.name]}" if counts[layer.name] > 1 else ""
+            name = ROOT if layer is model and not number else layer.name + number
+            calls[name] = (layer, *keras.tree.map_structure(keep, (args, kwargs)))
+        with intercept(keras.layers.Layer, "__call__", None):
+            return original(layer, *args, **kwargs)
+
+    def keep(leaf: Any) -> Any:
+        if not keras.ops.is_tensor(leaf) or isinstance(leaf, keras.Variable):
+            return leaf
+        copy = backend.snapshot(leaf)
+        backend.set_mask(copy, backend.get_mask(leaf))
+        return copy
+
+    def draw(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return backend.draw(original, args, kwargs)
+
+    layers = tuple(layers_of(model))
+    variables = [*model.variables, *model.metrics_variables]
+    values = [(variable, state[id(variable)]) for variable in variables if id(variable) in state]
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(backend.isolated(layers))
+        undo.enter_context(attributes_restored(layers))
+        undo.enter_context(stateless(backend, values))
+        undo.enter_context(intercept(keras.layers.Layer, "__call__", note))
+        for owner, name in (*backend.random_functions, *backend.dropout_functions):
+            undo.enter_context(intercept(owner, name, draw))
+        for name in ("apply", "stateless_apply"):
+            undo.enter_context(intercept(keras.optimizers.Optimizer, name, stop_step))
+        undo.enter_context(contextlib.suppress(StopStep))
+        backend.run_forward_half(model, batch, state)
+    return calls

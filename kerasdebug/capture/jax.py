@@ -1,0 +1,190 @@
+"""The JAX backend."""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.extend.core
+import keras
+import numpy as np
+
+from kerasdebug.capture.backend import Backend, FlatFunction, PendingStep, StopStep
+from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.intercept import intercept
+from kerasdebug.diff.records import Array
+from kerasdebug.errors import UsageError
+
+_RANDOM = (
+    *("bernoulli", "uniform", "normal", "truncated_normal", "randint"),
+    *("categorical", "permutation", "gamma", "beta", "binomial"),
+)
+_KERAS_VERSION = tuple(int(part) for part in re.findall(r"\d+", keras.__version__)[:2])
+_STACKS_GROUPS = _KERAS_VERSION >= (3, 16)
+_trace_state = getattr(jax.extend.core, "get_opaque_trace_state", None) or (
+    jax.core.get_opaque_trace_state
+)
+
+
+class _MaskPort(keras.layers.Layer):
+    """Reads and sets masks of tracers, which Keras keeps in a table of its own."""
+
+    def __init__(self) -> None:
+        super().__init__(name="kerasdebug_mask_port", autocast=False)
+        self.built = True
+
+    def exchange(self, tensor: Tensor, mask: Tensor | None) -> Tensor | None:
+        seen: list[Tensor | None] = []
+        vars(self).update(seen=seen, given=mask)
+        with intercept(keras.layers.Layer, "__call__", None):
+            self(tensor)
+        vars(self).update(seen=None, given=None)
+        return seen[0]
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        self.seen.append(mask)
+        return inputs
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> Tensor | None:
+        return self.given
+
+
+class Jax(Backend):
+    name = "jax"
+    executions = {"eager": "eager", "xla": "xla", "compiled": "xla"}  # noqa: RUF012
+    random_functions = tuple((jax.random, name) for name in _RANDOM)
+
+    @functools.cached_property
+    def _devices(self) -> dict[str, Any]:
+        platforms = dict.fromkeys([jax.default_backend(), "cpu"])
+        return {
+            f"{platform}:{index}": device
+            for platform in platforms
+            for index, device in enumerate(jax.local_devices(backend=platform))
+        }
+
+    @functools.cached_property
+    def _mask_port(self) -> _MaskPort:
+        return _MaskPort()
+
+    def version(self) -> str:
+        return str(jax.__version__)
+
+    def devices(self) -> list[str]:
+        return list(self._devices)
+
+    def hardware(self, device: str) -> str | None:
+        return None if device.startswith("cpu") else str(self._devices[device].device_kind)
+
+    def uses_tf32(self, device: str) -> bool:
+        capability = str(getattr(self._devices[device], "compute_capability", "0"))
+        exact = jax.config.jax_default_matmul_precision in ("float32", "highest")
+        return bool(re.match(r"([89]|\d\d)\.", capability)) and not exact
+
+    def on_device(self, device: str) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = jax.default_device(self._devices[device])
+        return scope
+
+    def device_of(self, tensor: Tensor) -> str:
+        held = jax.tree.leaves(tensor)[0].devices()
+        return next(name for name, device in self._devices.items() if device in held)
+
+    def place(self, value: Tensor, device: str) -> Tensor:
+        if isinstance(value, jax.Array) and value.devices() == {self._devices[device]}:
+            return value
+        return jax.device_put(value, self._devices[device])
+
+    def compile(self, function: FlatFunction, execution: str) -> FlatFunction:
+        if jax.config.jax_disable_jit:
+            raise UsageError(
+                "'xla' would compile nothing, because jax_disable_jit is on. Switch it off, or "
+                "choose an 'eager' target."
+            )
+        compiled: FlatFunction = jax.jit(function)
+        return compiled
+
+    def current_scope(self) -> Any:
+        return _trace_state("flax")  # The argument is required by old versions, and ignored.
+
+    def isolated(self, layers: Sequence[Any]) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
+        try:
+            with jax.debug_infs(True), jax.debug_nans(True):
+                run()
+        except Exception as error:
+            found = re.search(r"invalid value \(\w+\) encountered in (?:jit\()?(\w+)", str(error))
+            return found and found[1]
+        return None
+
+    def training_execution(self, model: Any) -> str:
+        compiled = model.jit_compile and not model.run_eagerly and not jax.config.jax_disable_jit
+        return "xla" if compiled else "eager"
+
+    def open_step(self, model: Any, arguments: tuple[Any, ...]) -> PendingStep:
+        state, iterator = arguments
+        stacked = _STACKS_GROUPS and model.steps_per_execution > 1
+        items = list(itertools.islice(iterator, 1 if stacked else model.steps_per_execution))
+        if not items:
+            raise StopIteration
+        values = {
+            id(variable): value
+            for variables, part in zip(_state_variables(model), state, strict=True)
+            for variable, value in zip(variables, part, strict=True)
+        }
+        return PendingStep(_unstack(items[0]) if stacked else items, (state, iter(items)), values)
+
+    def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
+        def forward_only(original: Any, function: Any, *options: Any, **keywords: Any) -> Any:
+            def run(*args: Any, **kwargs: Any) -> None:
+                function(*args, **kwargs)
+                raise StopStep
+
+            return run
+
+        values = tuple(
+            [state[id(v)] if id(v) in state else v.value for v in variables]
+            for variables in _state_variables(model)
+        )
+        with intercept(jax, "grad", forward_only), intercept(jax, "value_and_grad", forward_only):
+            model.train_step(values, batch)
+
+    def _as_array(self, tensor: Tensor) -> Array:
+        dense = tensor if isinstance(tensor, jax.Array) else keras.ops.convert_to_numpy(tensor)
+        return np.asarray(dense)
+
+    def get_mask(self, tensor: Tensor) -> Tensor | None:
+        if isinstance(tensor, jax.core.Tracer):
+            return self._mask_port.exchange(tensor, None)
+        return super().get_mask(tensor)
+
+    def set_mask(self, tensor: Tensor, mask: Tensor | None) -> None:
+        if not isinstance(tensor, jax.core.Tracer):
+            super().set_mask(tensor, mask)
+        elif mask is not None:
+            self._mask_port.exchange(tensor, mask)
+
+
+def _state_variables(model: Any) -> tuple[list[Any], ...]:
+    """The variables behind each part of the state that `train_step` takes."""
+    return (
+        model.trainable_variables,
+        model.non_trainable_variables,
+        model.optimizer.variables if model.optimizer else [],
+        model.metrics_variables,
+    )
+
+
+def _unstack(group: Any) -> list[Any]:
+    if type(group).__name__ == "PartialBatchList":  # Batches of unequal shapes are not stacked.
+        return list(group)
+    size = len(jax.tree.leaves(group)[0])
+    return [jax.tree.map(lambda stack, at=at: stack[at], group) for at in range(size)]
+
+
+BACKEND = Jax()

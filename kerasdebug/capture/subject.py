@@ -1,0 +1,139 @@
+"""The thing under study: a model, the calls to make on it, and its weights at one moment."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+
+from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.calls import Call, Slot, Template, Tensor
+
+_SETTINGS = (bool, int, float, str)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One call that starts a pass: of the model, or of a layer that `train_step` calls itself."""
+
+    name: str
+    operation: Any
+    arguments: Template
+    input_slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Everything that a pass needs, so that it leaves the model as it was.
+
+    Attributes:
+        model: The model.
+        entries: The calls to make.
+        inputs: Their tensors and masks.
+        weights: Each variable's value, by `id`.
+        variables: The variables, by `id`.
+        layers: The layers that the entries can reach.
+        members: The `id` of each layer and plain operation that has a lasting name.
+    """
+
+    model: Any
+    entries: tuple[Entry, ...]
+    inputs: Mapping[Slot, Tensor]
+    weights: Mapping[int, Tensor]
+    variables: Mapping[int, Any]
+    layers: tuple[Any, ...]
+    members: frozenset[int]
+
+    @staticmethod
+    def of(
+        backend: Backend,
+        model: Any,
+        calls: Mapping[str, tuple[Any, Any, Any]],
+        state: Mapping[int, Tensor],
+    ) -> "Subject":
+        """Make a subject from `{row name: (layer, args, kwargs)}`.
+
+        `state` holds the variables' values where the variables themselves don't.
+        """
+        entries, inputs = [], {}
+        for name, (operation, args, kwargs) in calls.items():
+            template, tensors = Template.split((args, kwargs))
+            slots = tuple(Slot(name, "in", position) for position in range(len(tensors)))
+            entries.append(Entry(name, operation, template, slots))
+            for slot, tensor in zip(slots, tensors, strict=True):
+                inputs[slot] = tensor
+                if (mask := backend.get_mask(tensor)) is not None:
+                    inputs[slot.mask] = mask
+        owners = [model, *(entry.operation for entry in entries if entry.operation is not model)]
+        layers = tuple({id(x): x for owner in owners for x in layers_of(owner)}.values())
+        variables = {id(v): v for owner in owners for v in owner.variables}
+        variables |= {id(v): v for v in getattr(model, "metrics_variables", ()) if id(v) in state}
+        weights = {k: state[k] if k in state else backend.read(v) for k, v in variables.items()}
+        graphs = [layer for layer in layers if isinstance(layer, keras.Function)]
+        members = frozenset(map(id, (*layers, *(op for g in graphs for op in g.operations))))
+        return Subject(model, tuple(entries), inputs, weights, variables, layers, members)
+
+    def narrowed(
+        self, call: Call, inputs: Mapping[Slot, Tensor], weights: Mapping[int, Tensor]
+    ) -> "Subject":
+        """The same moment, with one row as the only entry and some weights replaced."""
+        entry = Entry(call.name, call.operation, call.arguments, tuple(call.slots("in")))
+        return replace(
+            self,
+            entries=(entry,),
+            inputs=inputs,
+            weights={**self.weights, **weights},
+            layers=tuple(layers_of(call.operation)),
+        )
+
+    def settings(self) -> tuple[Any, ...]:
+        """The layers' plain attributes. A trace is out of date once one of them changes."""
+        return tuple(
+            (
+                layer.trainable,
+                *(
+                    value
+                    for name, value in vars(layer).items()
+                    if type(value) in _SETTINGS and name[0] != "_" and name not in _NOT_SETTINGS
+                ),
+            )
+            for layer in self.layers
+        )
+
+
+# Flags that Keras and torch flip as they go.
+_NOT_SETTINGS = frozenset({"stop_training", "stop_evaluating", "stop_predicting", "training"})
+
+
+def layers_of(operation: Any) -> list[Any]:
+    """A layer and all the layers below it. A plain operation has none."""
+    # Only models list their sublayers in public.
+    return operation._flatten_layers() if isinstance(operation, keras.layers.Layer) else []
+
+
+@contextlib.contextmanager
+def stateless(backend: Backend, values: list[tuple[Any, Tensor]]) -> Iterator[None]:
+    """Give variables these values, and keep every assignment away from the real ones."""
+    scope = keras.StatelessScope()
+    # Unlike the constructor, this keeps a value's dtype, and costs next to nothing.
+    for update in values:
+        scope.add_update(update)
+    with backend.inlined(), scope:
+        yield
+
+
+@contextlib.contextmanager
+def attributes_restored(layers: tuple[Any, ...]) -> Iterator[None]:
+    """Undo what a pass assigns to layers: counters, cached tensors, collected losses."""
+    before = [(layer, dict(vars(layer)), list(layer._losses)) for layer in layers if layer.built]
+    try:
+        yield
+    finally:
+        for layer, attributes, losses in before:
+            current = vars(layer)
+            for name in current.keys() - attributes.keys():
+                del current[name]
+            current.update(attributes)
+            if losses or layer._losses:
+                layer._losses[:] = losses

@@ -1,0 +1,224 @@
+"""The TensorFlow backend."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasdebug.capture.backend import Backend, FlatFunction, Function, PendingStep, stop_step
+from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.intercept import intercept
+from kerasdebug.diff.records import Array
+from kerasdebug.errors import UsageError
+
+_STATELESS = ("uniform", "normal", "truncated_normal", "gamma", "binomial", "categorical")
+_STATEFUL = ("uniform", "normal", "truncated_normal", "gamma", "categorical", "shuffle")
+_LOOPS = ("while_loop", "cond", "switch_case", "scan", "map_fn", "vectorized_map")
+# Stateful operations with equal seeds share one stream, so ours get a seed of their own.
+_OWN_SEED = 0x6B64
+
+_signature = functools.cache(inspect.signature)
+
+
+class TensorFlow(Backend):
+    name = "tensorflow"
+    executions = {"eager": "eager", "graph": "graph", "xla": "xla", "compiled": "xla"}  # noqa: RUF012
+    random_functions = (
+        *((tf.random, f"stateless_{name}") for name in _STATELESS),
+        *((tf.random, name) for name in _STATEFUL),
+    )
+    dropout_functions = ((tf.nn.experimental, "stateless_dropout"), (tf.nn, "dropout"))
+    loop_functions = (
+        *((tf, name) for name in _LOOPS),
+        (tf.__internal__.smart_cond, "smart_cond"),
+    )
+
+    def version(self) -> str:
+        return str(tf.__version__)
+
+    def devices(self) -> list[str]:
+        names = [_short_name(device.name) for device in tf.config.list_logical_devices()]
+        return sorted(dict.fromkeys(names), key=lambda name: name.startswith("cpu"))
+
+    def hardware(self, device: str) -> str | None:
+        name: str | None = _details(device).get("device_name")
+        return name
+
+    def uses_tf32(self, device: str) -> bool:
+        capable = _details(device).get("compute_capability", (0, 0)) >= (8, 0)
+        return bool(capable and tf.config.experimental.tensor_float_32_execution_enabled())
+
+    def on_device(self, device: str) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = tf.device(device.upper())
+        return scope
+
+    def device_of(self, tensor: Tensor) -> str:
+        return _short_name(tf.nest.flatten(tensor, expand_composites=True)[0].device)
+
+    def place(self, value: Tensor, device: str) -> Tensor:
+        # Operations fetch their inputs from other devices by themselves.
+        return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
+
+    def compile(self, function: FlatFunction, execution: str) -> FlatFunction:
+        if tf.config.functions_run_eagerly():
+            raise UsageError(
+                f"{execution!r} would compile nothing, because tf.config.run_functions_eagerly "
+                "is on. Switch it off, or choose an 'eager' target."
+            )
+        traced = tf.function(function, jit_compile=execution == "xla", autograph=False)
+        concrete = None
+
+        def run(tensors: list[Tensor]) -> list[Tensor]:
+            nonlocal concrete
+            if concrete is None:
+                # From specs, because tracing merges arguments that happen to be one tensor.
+                concrete = traced.get_concrete_function([*map(tf.type_spec_from_value, tensors)])
+            return list(concrete(tensors))
+
+        return run
+
+    def current_scope(self) -> Any:
+        return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    @contextlib.contextmanager
+    def isolated(self, layers: Sequence[Any]) -> Iterator[None]:
+        held = [value for layer in layers for value in vars(layer).values()]
+        kinds = {kind for kind in set(map(type, held)) if issubclass(kind, _RAW_STATE)}
+        variables = [getattr(value, "state", value) for value in held if type(value) in kinds]
+        with contextlib.ExitStack() as undo:
+            for variable in variables:
+                undo.callback(variable.assign, tf.identity(variable))
+            yield
+
+    @contextlib.contextmanager
+    def inlined(self) -> Iterator[None]:
+        # A user's own tf.function would otherwise keep our tensors, or write to real weights.
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(before)
+
+    def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
+        logger = tf.get_logger()
+        was_disabled, logger.disabled = logger.disabled, True
+        tf.debugging.enable_check_numerics()
+        try:
+            run()
+        except Exception as error:
+            found = re.search(r'Infinity or NaN in output \d+ of [\w -]+ op "(\w+)"', str(error))
+            return found and found[1]
+        finally:
+            tf.debugging.disable_check_numerics()
+            logger.disabled = was_disabled
+        return None
+
+    def training_device(self, model: Any) -> str:
+        if getattr(model, "_distribute_strategy", None):
+            return _short_name(model.distribute_strategy.extended.worker_devices[0])
+        return self.device_of(tf.zeros(()) + 1)  # This heeds a surrounding tf.device.
+
+    def training_execution(self, model: Any) -> str:
+        if model.run_eagerly or tf.config.functions_run_eagerly():
+            return "eager"
+        return "xla" if model.jit_compile else "graph"
+
+    def open_step(self, model: Any, arguments: tuple[Any, ...]) -> PendingStep:
+        (iterator,) = arguments
+        group = list(itertools.islice(iterator, model.steps_per_execution))
+        if not group:
+            raise StopIteration
+        if not isinstance(iterator, tf.data.Iterator):
+            strategy = model.distribute_strategy
+            return PendingStep([_gather(strategy, part) for part in group], (iter(group),), {})
+        # With the same type as before, Keras runs the very graph that it would have run.
+        parts = map(tf.data.Dataset.from_tensors, group)
+        variant = tf.data.experimental.to_variant(functools.reduce(_concatenate, parts))
+        again = tf.data.experimental.from_variant(variant, iterator.element_spec)
+        return PendingStep([_without_optionals(batch) for batch in group], (iter(again),), {})
+
+    def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
+        with intercept(tf.GradientTape, "gradient", stop_step):
+            model.train_step(batch)
+
+    def build(self, model: Any, run: Callable[[], Any]) -> None:
+        # Tracing creates the weights as `fit` does, and runs nothing.
+        with model.distribute_strategy.scope():
+            tf.function(run, autograph=False).get_concrete_function()
+
+    def read(self, variable: Any) -> Tensor:
+        return tf.convert_to_tensor(variable.value)
+
+    def _as_array(self, tensor: Tensor) -> Array:
+        if not isinstance(tensor, tf.Tensor):
+            return np.asarray(keras.ops.convert_to_numpy(tensor))
+        shares_memory = tensor.dtype.is_floating and "CPU" in tensor.backing_device
+        return np.asarray(memoryview(tensor) if shares_memory else tensor.numpy())
+
+    def draw(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        bound = _signature(function).bind(*args, **kwargs)
+        if not function.__name__.startswith("stateless"):
+            bound.arguments["seed"] = _OWN_SEED
+        return function(*bound.args, **bound.kwargs)
+
+    def split_dropout(
+        self, function: Function, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Any, Callable[[Tensor], Tensor]]:
+        given = _signature(function).bind(*args, **kwargs).arguments
+        x = tf.convert_to_tensor(given["x"])
+        return x, given["rate"], lambda other: self.draw(function, (), {**given, "x": other})
+
+
+_RAW_STATE = (tf.Variable, tf.random.Generator)
+
+
+def _short_name(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    return f"{(spec.device_type or 'cpu').lower()}:{spec.device_index or 0}"
+
+
+def _details(device: str) -> Mapping[str, Any]:
+    kind, _, index = device.partition(":")
+    physical = tf.config.get_visible_devices(kind.upper())
+    if kind == "cpu" or not physical:
+        return {}
+    # Several logical devices may share one physical device.
+    details: Mapping[str, Any] = tf.config.experimental.get_device_details(
+        physical[min(int(index), len(physical) - 1)]
+    )
+    return details
+
+
+def _concatenate(first: Any, second: Any) -> Any:
+    return first.concatenate(second)
+
+
+def _without_optionals(batch: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, batch
+    )
+
+
+def _gather(strategy: Any, batch: Any) -> Any:
+    """Join the replicas' shares into the whole batch."""
+
+    def join(leaf: Any) -> Any:
+        if not isinstance(leaf, tf.distribute.DistributedValues):
+            return leaf
+        shares = strategy.experimental_local_results(leaf)
+        # An empty share of a short batch may have lost its other dimensions.
+        return tf.concat([share for share in shares if share.shape[0]] or shares[:1], axis=0)
+
+    return _without_optionals(tf.nest.map_structure(join, batch))
+
+
+BACKEND = TensorFlow()

@@ -1,0 +1,179 @@
+"""The torch backend."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kerasdebug.capture.backend import Backend, FlatFunction, Function, PendingStep, stop_step
+from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.intercept import intercept
+from kerasdebug.diff.records import Array
+from kerasdebug.errors import UsageError
+
+_RANDOM = (
+    *("bernoulli", "rand", "rand_like", "randn", "randn_like", "normal"),
+    *("randint", "randperm", "multinomial"),
+)
+
+
+class _FirstNonfinite(TorchFunctionMode):
+    name: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+        if self.name is None and is_float and not torch.isfinite(result).all():
+            self.name = func.__name__
+        return result
+
+
+class Torch(Backend):
+    name = "torch"
+    executions = {"eager": "eager", "compiled": "compiled"}  # noqa: RUF012
+    random_functions = tuple((torch, name) for name in _RANDOM)
+    dropout_functions = ((torch.nn.functional, "dropout"),)
+
+    def __init__(self) -> None:
+        self._tracing = False
+
+    def version(self) -> str:
+        return str(torch.__version__)
+
+    def devices(self) -> list[str]:
+        names = [f"gpu:{index}" for index in range(torch.cuda.device_count())]
+        names += ["mps:0"] if torch.backends.mps.is_available() else []
+        return list(dict.fromkeys([self.device_of(keras.ops.zeros(())), *names, "cpu:0"]))
+
+    def hardware(self, device: str) -> str | None:
+        return torch.cuda.get_device_name(_torch_name(device)) if device[:3] == "gpu" else None
+
+    def uses_tf32(self, device: str) -> bool:
+        if device[:3] != "gpu" or torch.cuda.get_device_capability(_torch_name(device)) < (8, 0):
+            return False
+        return bool(torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
+
+    def on_device(self, device: str) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = keras.device(_torch_name(device))
+        return scope
+
+    def device_of(self, tensor: Tensor) -> str:
+        return f"{tensor.device.type.replace('cuda', 'gpu')}:{tensor.device.index or 0}"
+
+    def place(self, value: Tensor, device: str) -> Tensor:
+        if isinstance(value, np.ndarray) and not value.flags.writeable:
+            value = value.copy()
+        return torch.as_tensor(value, device=_torch_name(device))
+
+    def compile(self, function: FlatFunction, execution: str) -> FlatFunction:
+        if not torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")():
+            raise UsageError(
+                "'compiled' would compile nothing, because torch.compile is switched off (see "
+                "TORCHDYNAMO_DISABLE). Switch it on, or choose an 'eager' target."
+            )
+        compiled = None
+
+        def run(tensors: list[Tensor]) -> list[Tensor]:
+            nonlocal compiled
+            # New objects, because tracing merges arguments that happen to be one tensor.
+            tensors = [tensor.detach().contiguous() for tensor in tensors]
+            with torch.no_grad():
+                if compiled is None:
+                    graph = self._trace(function, tensors)
+                    compiled = torch.compile(graph, fullgraph=True, dynamic=False)
+                return list(compiled(*tensors))
+
+        return run
+
+    def _trace(self, function: FlatFunction, tensors: list[Tensor]) -> Any:
+        """Flatten a pass into one graph: on Keras's own code, torch.compile often gives up."""
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        self._tracing = True
+        try:
+            # A graph can't hold a seeded generator. Its draws are replaced by the reference's.
+            with intercept(keras.random.SeedGenerator, "next", lambda *args, **kwargs: (0, 0)):
+                return make_fx(lambda *flat: function(list(flat)))(*tensors)
+        finally:
+            self._tracing = False
+
+    def current_scope(self) -> Any:
+        return None
+
+    @contextlib.contextmanager
+    def isolated(self, layers: Sequence[Any]) -> Iterator[None]:
+        wrappers = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
+        buffers = [buffer for wrapper in wrappers for buffer in wrapper.buffers()]
+        modules = [module for wrapper in wrappers for module in wrapper.modules()]
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(torch.no_grad())
+            undo.enter_context(torch.random.fork_rng(_gpus_in_use()))
+            for buffer in buffers:
+                undo.callback(buffer.copy_, buffer.clone())
+            for module in modules:
+                undo.callback(setattr, module, "training", module.training)
+            yield
+
+    def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
+        with contextlib.suppress(Exception), _FirstNonfinite() as mode:
+            run()
+        name: str | None = mode.name
+        return name
+
+    def training_execution(self, model: Any) -> str:
+        return "compiled" if model.jit_compile and not model.run_eagerly else "eager"
+
+    def open_step(self, model: Any, arguments: tuple[Any, ...]) -> PendingStep:
+        return PendingStep(list(arguments[0]), arguments, {})
+
+    def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
+        with (
+            intercept(torch.Tensor, "backward", stop_step),
+            intercept(torch.autograd, "backward", stop_step),
+            intercept(torch.autograd, "grad", stop_step),
+            # The step may be adding up gradients over several batches.
+            intercept(torch.nn.Module, "zero_grad", lambda *args, **kwargs: None),
+            intercept(torch.optim.Optimizer, "zero_grad", lambda *args, **kwargs: None),
+        ):
+            model.train_step(self.copy_batch(batch))
+
+    def read(self, variable: Any) -> Tensor:
+        return self.snapshot(variable.value)
+
+    def _as_array(self, tensor: Tensor) -> Array:
+        return np.asarray(tensor.numpy(force=True))
+
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().clone()
+
+    def identity(self, tensor: Tensor) -> Any:
+        return id(tensor), tensor._version
+
+    def draw(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        if self._tracing:
+            kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
+        return function(*args, **kwargs)
+
+    def split_dropout(
+        self, function: Function, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Any, Callable[[Tensor], Tensor]]:
+        given = {**dict(zip(("input", "p", "training", "inplace"), args, strict=False)), **kwargs}
+        rate = given.get("p", 0.5) if given.get("training", True) else 0
+        return given["input"], rate, functools.partial(function, p=rate)
+
+
+def _torch_name(device: str) -> str:
+    return "cpu" if device.startswith("cpu") else device.replace("gpu", "cuda")
+
+
+def _gpus_in_use() -> list[int]:
+    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+
+
+BACKEND = Torch()

@@ -1,0 +1,239 @@
+"""Follows one pass through a model, recording and replacing tensors as a plan says."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from kerasdebug.capture.backend import Backend, dtype_of
+from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, Template, Tensor
+from kerasdebug.capture.intercept import Handler, intercept
+from kerasdebug.capture.subject import Entry
+from kerasdebug.errors import brief
+
+Function = Callable[..., Any]
+
+# Their sublayers run once per time step, and are judged as part of them.
+_LOOPING_LAYERS = (keras.layers.RNN, keras.layers.TimeDistributed)
+
+
+@dataclass
+class _Frame:
+    call: Call
+    # Tensors that the call has been given, by identity. Holding them keeps the identities unique.
+    known: dict[Any, tuple[Slot, Tensor]] = field(default_factory=dict)
+    labels: Counter[str] = field(default_factory=Counter)
+    draws: int = 0
+
+
+class Watcher:
+    """Watches one pass. It runs in Python, so for a compiled pass it runs once, while tracing."""
+
+    def __init__(self, backend: Backend, members: frozenset[int], plan: Plan) -> None:
+        self.calls: dict[str, Call] = {}
+        self.values: dict[Slot, Tensor] = {}
+        self._backend = backend
+        self._members = members
+        self._plan = plan
+        self._frames: list[_Frame] = []
+        self._entry_name = ROOT
+        self._scope: Any = None
+        self._in_loop = False
+
+    def run(self, entry: Entry, inputs: Mapping[Slot, Tensor]) -> None:
+        """Call an entry on its inputs."""
+        self._entry_name, self._scope = entry.name, self._backend.current_scope()
+        tensors = [self._fed(slot, inputs) for slot in entry.input_slots]
+        args, kwargs = entry.arguments.fill(tensors)
+        with interceptions(self._backend, self):
+            entry.operation(*args, **kwargs)
+
+    def on_layer(self, original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_hidden():
+            return original(layer, *args, **kwargs)
+        call = self._begin(layer)
+        inputs = self._exchange_inputs(call, (args, kwargs))
+        frame = _Frame(call)
+        self._remember(frame, call.slots("in"), inputs)
+        args, kwargs = call.arguments.fill(inputs)
+        self._frames.append(frame)
+        try:
+            result = original(layer, *args, **kwargs)
+        except Exception as error:
+            outputs = self._stand_in(call, error)
+        else:
+            outputs = self._exchange_outputs(frame, result)
+        finally:
+            self._frames.pop()
+        self.calls[call.name] = call
+        if self._frames:
+            self._remember(self._frames[-1], call.slots("out"), outputs)
+        return call.result.fill(outputs)
+
+    def on_operation(self, original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Layers pass through here a second time, and keras.ops makes throwaway operations.
+        if isinstance(op, keras.layers.Layer) or id(op) not in self._members:
+            return original(op, *args, **kwargs)
+        return self.on_layer(original, op, *args, **kwargs)
+
+    def on_loop(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Hide a loop or branch, whose tensors can't leave it once it is compiled."""
+        outer, self._in_loop = self._in_loop, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._in_loop = outer
+
+    def on_draw(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return self._shared_draw(lambda: self._backend.draw(original, args, kwargs))
+
+    def on_dropout(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Split a backend's dropout into a draw and its use: its mask depends on the dtype."""
+        x, rate, apply_to = self._backend.split_dropout(original, args, kwargs)
+        if isinstance(rate, int | float) and rate in (0, 1):
+            return apply_to(x)
+        keep = self._shared_draw(lambda: apply_to(keras.ops.ones_like(x)) != 0)
+        scaled = keras.ops.cast(keras.ops.divide(x, 1.0 - rate), dtype_of(x))
+        return keras.ops.where(keep, scaled, keras.ops.zeros_like(x))
+
+    def _shared_draw(self, draw: Callable[[], Tensor]) -> Tensor:
+        value = draw()
+        frame = self._frames[-1]
+        if self._in_loop or self._backend.current_scope() != self._scope:
+            frame.call.unshared_draws = True
+            return value
+        slot = Slot(frame.call.name, "draw", frame.draws)
+        frame.draws += 1
+        frame.call.dtypes[slot] = dtype_of(value)
+        if self._plan.record is None:
+            self.values[slot] = self._backend.snapshot(value)
+        fed = self._plan.feeds.get(slot)
+        if fed is None or tuple(fed.shape) != tuple(value.shape):
+            frame.call.unshared_draws |= bool(self._plan.guide)
+            return value
+        return self._backend.snapshot(keras.ops.cast(fed, dtype_of(value)))
+
+    def _is_hidden(self) -> bool:
+        inside_rnn = self._frames and isinstance(self._frames[-1].call.operation, _LOOPING_LAYERS)
+        if self._in_loop or inside_rnn:
+            return True
+        return bool(self._backend.current_scope() != self._scope)
+
+    def _begin(self, operation: Any) -> Call:
+        name, parent = self._entry_name, self._frames[-1] if self._frames else None
+        if parent is not None:
+            # A layer made inside `call` gets a new automatic name in every pass.
+            label = operation.name if id(operation) in self._members else _label(operation)
+            parent.labels[label] += 1
+            label += f"#{parent.labels[label]}" if parent.labels[label] > 1 else ""
+            name = label if parent.call.name == ROOT else f"{parent.call.name}/{label}"
+            parent.call.children.append(name)
+        compute_dtype = getattr(operation, "compute_dtype", None)
+        autocasts = getattr(operation, "autocast", False) and not isinstance(
+            operation, keras.Function
+        )
+        return Call(
+            name=name,
+            parent=None if parent is None else parent.call.name,
+            operation=operation,
+            arguments=Template(None),
+            is_graph=_is_graph(operation),
+            compute_dtype=compute_dtype,
+            autocast_dtype=compute_dtype if autocasts else None,
+        )
+
+    def _exchange_inputs(self, call: Call, arguments: Any) -> list[Tensor]:
+        call.arguments, tensors = Template.split(arguments)
+        parent = self._frames[-1] if self._frames else None
+        guide = self._plan.guide.get(call.name)
+        for position, tensor in enumerate(tensors):
+            slot = self._note(call, "in", position, tensor, parent)
+            source = call.sources.get(slot)
+            passed_on = source is not None and guide and guide.sources.get(slot) == source
+            if not passed_on:
+                tensors[position] = self._exchange(slot, tensor, source)
+        return tensors
+
+    def _exchange_outputs(self, frame: _Frame, result: Any) -> list[Tensor]:
+        call = frame.call
+        call.result, tensors = Template.split(result)
+        for position, tensor in enumerate(tensors):
+            slot = self._note(call, "out", position, tensor, frame)
+            tensors[position] = self._exchange(slot, tensor, call.sources.get(slot))
+            if self._plan.perturb and slot not in call.sources:
+                tensors[position] = self._plan.perturb(tensor)
+                self._backend.set_mask(tensors[position], self._backend.get_mask(tensor))
+        return tensors
+
+    def _stand_in(self, call: Call, error: Exception) -> list[Tensor]:
+        """Hand on the reference's outputs for a layer that raised, so that the rest is checked."""
+        guide = self._plan.guide.get(call.name)
+        slots = guide.slots("out") if guide else []
+        if guide is None or not slots or any(slot not in self._plan.feeds for slot in slots):
+            raise error
+        call.error, call.result, tensors = brief(error), guide.result, []
+        for slot in slots:
+            is_float = keras.backend.is_float_dtype(guide.dtypes[slot])
+            call.dtypes[slot] = (is_float and call.compute_dtype) or guide.dtypes[slot]
+            tensors.append(self._fed(slot, self._plan.feeds, call.dtypes[slot]))
+        return tensors
+
+    def _note(self, call: Call, role: Role, at: int, tensor: Tensor, frame: _Frame | None) -> Slot:
+        slot = Slot(call.name, role, at)
+        call.dtypes[slot] = dtype_of(tensor)
+        if frame and (origin := frame.known.get(self._backend.identity(tensor))):
+            call.sources[slot] = origin[0]
+        return slot
+
+    def _remember(self, frame: _Frame, slots: list[Slot], tensors: list[Tensor]) -> None:
+        for slot, tensor in zip(slots, tensors, strict=True):
+            frame.known[self._backend.identity(tensor)] = (slot, tensor)
+
+    def _exchange(self, slot: Slot, tensor: Tensor, source: Slot | None) -> Tensor:
+        """Record a tensor, and return what goes on in its place."""
+        record, feeds = self._plan.record, self._plan.feeds
+        if record is None or slot in record:
+            is_copy = source in self.values and source not in feeds and not self._plan.perturb
+            self.values[slot] = (
+                self.values[source] if source and is_copy else self._backend.snapshot(tensor)
+            )
+            if (mask := self._backend.get_mask(tensor)) is not None:
+                self.values[slot.mask] = mask
+        return self._fed(slot, feeds, dtype_of(tensor)) if slot in feeds else tensor
+
+    def _fed(self, slot: Slot, feeds: Mapping[Slot, Tensor], dtype: str | None = None) -> Tensor:
+        value = feeds[slot]
+        same = dtype is None or dtype == dtype_of(value)
+        tensor = self._backend.snapshot(value) if same else keras.ops.cast(value, dtype)
+        self._backend.set_mask(tensor, feeds.get(slot.mask))
+        return tensor
+
+
+@contextlib.contextmanager
+def interceptions(backend: Backend, watcher: Watcher | None = None) -> Iterator[None]:
+    """Route calls to a watcher. Without one, this makes the passes inside it cheaper to start."""
+    routes: list[tuple[Any, str, str]] = [
+        (keras.layers.Layer, "__call__", "on_layer"),
+        (keras.Operation, "__call__", "on_operation"),
+        *((owner, name, "on_loop") for owner, name in backend.loop_functions),
+        *((owner, name, "on_draw") for owner, name in backend.random_functions),
+        *((owner, name, "on_dropout") for owner, name in backend.dropout_functions),
+    ]
+    with contextlib.ExitStack() as undo:
+        for owner, name, method in routes:
+            handler: Handler | None = getattr(watcher, method) if watcher else None
+            undo.enter_context(intercept(owner, name, handler))
+        yield
+
+
+def _is_graph(operation: Any) -> bool:
+    is_stock = getattr(operation.call, "__module__", "").startswith("keras.")
+    return is_stock and isinstance(operation, keras.Function | keras.Sequential)
+
+
+def _label(operation: Any) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(operation).__name__).lower()

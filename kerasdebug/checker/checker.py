@@ -1,0 +1,199 @@
+"""Runs the checks of one model on one target, and puts each into a report."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Tensor, Trace
+from kerasdebug.capture.subject import Subject
+from kerasdebug.capture.watcher import interceptions
+from kerasdebug.checker import sides as setting_up
+from kerasdebug.checker.options import Options
+from kerasdebug.checker.outputs import OutputJudge, output_slots
+from kerasdebug.checker.passes import Passes
+from kerasdebug.checker.rows import Outcome, RowJudge
+from kerasdebug.checker.sides import Place
+from kerasdebug.diff.measure import pooled_difference, relative_error
+from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics
+from kerasdebug.diff.report import Report
+from kerasdebug.diff.verdicts import unchecked
+
+
+class Checker:
+    """Compares a target with a reference. It keeps its compiled passes from check to check.
+
+    Args:
+        backend: The running backend.
+        subject: The first subject that will be checked.
+        places: The reference and the target.
+        options: The user's.
+        shares_weights: Whether a second model takes the subject's weights for its own.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        subject: Subject,
+        places: tuple[Place, Place],
+        options: Options,
+        shares_weights: bool = False,
+    ) -> None:
+        self.sides = setting_up.open_sides(
+            backend, subject, places, options.keep_float32, shares_weights
+        )
+        self._backend = backend
+        self._places = places
+        self._options = options
+        self._outputs = OutputJudge(self.sides.probe, options.tolerance)
+        self._is_first = True
+
+    def check(self, subject: Subject) -> Report:
+        with interceptions(self._backend):
+            reference, target = self.sides.reference, self.sides.target
+            expected = setting_up.run_reference(reference, subject)
+            passes = Passes(self._backend, subject, reference, target, expected)
+            if self._is_first:
+                self._validate(passes)
+                self._is_first = False
+            return self._report(passes)
+
+    def _validate(self, passes: Passes) -> None:
+        if self._options.layers:
+            self._options.layers.require_matches(passes.expected.calls, passes.subject.model.name)
+        traces = {"reference": passes.expected, "target": passes.own}
+        for place, (side, trace) in zip(self._places, traces.items(), strict=True):
+            setting_up.require_really_ran(self._backend, place.setup, trace, side)
+
+    def _report(self, passes: Passes) -> Report:
+        calls, model_name = passes.expected.calls, passes.subject.model.name
+        layers = self._options.layers
+        selected = layers.select(calls, model_name) if layers else set(calls)
+        judge = RowJudge(passes, self.sides.probe, self._options.tolerance)
+        outcomes = {name: judge.judge(name) for name in calls if name in selected}
+        _uncheck_hollow_graphs(outcomes, calls)
+
+        feeds = _carried_feeds(passes, outcomes)
+        finals = frozenset(output_slots(passes))
+        watched = finals.union(slot for name in selected for slot in calls[name].slots("out"))
+        target, subject = passes.target, passes.subject
+        carried = target.run(subject, Plan(watched, feeds, calls))
+        untouched = carried if target.is_eager else target.run(subject, Plan(finals, feeds, calls))
+        has_faults = any(outcome.judgement.verdict in FAULTS for outcome in outcomes.values())
+        output = self._outputs.judge(passes, untouched, carried, feeds, has_faults)
+
+        rows, slots = [], {}
+        numbered = [name for name in calls if name != ROOT or _root_is_a_row(calls, outcomes)]
+        for index, name in enumerate(numbered):
+            if name in outcomes:
+                rows.append(_row(passes, carried, index, name, outcomes[name]))
+                slots[index] = (name, outcomes[name].slot)
+
+        def values(index: int) -> LayerValues | None:
+            return _values(passes, *slots[index]) if index in slots else None
+
+        return Report(rows, passes.reference.side, target.side, output, values)
+
+
+def _uncheck_hollow_graphs(outcomes: dict[str, Outcome], calls: Mapping[str, Call]) -> None:
+    """A graph has no arithmetic of its own, so it is checked only as far as its layers are."""
+    for name, outcome in outcomes.items():
+        children = [outcomes[child] for child in calls[name].children if child in outcomes]
+        verdicts = {child.judgement.verdict for child in children}
+        if calls[name].is_graph and outcome.judgement.verdict == "ok" and verdicts <= {"unchecked"}:
+            outcomes[name] = Outcome(unchecked("none of its layers was checked."))
+
+
+def _carried_feeds(passes: Passes, outcomes: Mapping[str, Outcome]) -> dict[Slot, Tensor]:
+    """Share the draws, and bridge the rows that raise or are random, which would drown the rest."""
+    calls = passes.expected.calls
+    bridged = [
+        name
+        for name, call in passes.own.calls.items()
+        if name in calls and (call.error or (name in outcomes and outcomes[name].is_unrepeatable))
+    ]
+    slots = [slot for name in bridged for slot in calls[name].slots("out")]
+    return passes.with_masks_and_draws({slot: passes.expected.values[slot] for slot in slots})
+
+
+def _root_is_a_row(calls: Mapping[str, Call], outcomes: Mapping[str, Outcome]) -> bool:
+    """The model has a row only where its own `call` computes something, or fails."""
+    root = calls[ROOT]
+    if root.is_graph:
+        return False
+    if ROOT in outcomes and outcomes[ROOT].judgement.verdict != "ok":
+        return True
+    computes = any(
+        slot not in calls[child].sources
+        for child in root.children
+        for slot in calls[child].slots("in")
+    )
+    return computes or not root.children or any(s not in root.sources for s in root.slots("out"))
+
+
+def _row(passes: Passes, carried: Trace, index: int, name: str, outcome: Outcome) -> LayerDiff:
+    call, to_numpy = passes.expected.calls[name], passes.backend.to_numpy
+    outputs = call.slots("out")
+    carried_errors = [
+        relative_error(to_numpy(passes.expected.values[slot]), to_numpy(carried.values[slot]))
+        for slot in outputs
+        if slot in carried.values
+    ]
+    slot = outcome.slot or next(iter(outputs), None)
+    tensor = slot and passes.expected.values.get(slot)
+    theirs = slot and passes.own.calls.get(slot.row)
+    return LayerDiff(
+        index=index,
+        name=name or passes.subject.model.name,
+        kind=type(call.operation).__name__,
+        parent=call.parent or None,
+        forward=_metrics(passes, outcome, max(carried_errors, default=math.nan)),
+        shape=() if tensor is None else tuple(int(size or 0) for size in tensor.shape),
+        dtype=theirs.dtypes.get(slot, "bool") if slot and theirs else "",
+    )
+
+
+def _metrics(passes: Passes, outcome: Outcome, carried_error: float) -> Metrics:
+    judgement, slot, first, final = outcome.judgement, outcome.slot, outcome.first, outcome.final
+    verdict, symptom, cause = judgement.verdict, judgement.symptom, judgement.cause
+    if slot is None or first is None or final is None:
+        nothing = 0.0 if verdict == "ok" else math.nan
+        return Metrics(
+            verdict, nothing, carried_error, rms_ratio=nothing, symptom=symptom, cause=cause
+        )
+    if verdict in FAULTS:
+        expected, actual = passes.pair(slot)
+        difference = pooled_difference(expected, actual, passes.channel_axis(slot, expected.ndim))
+    else:
+        with np.errstate(over="ignore"):
+            difference = np.array(first.peaks).astype(np.float32).reshape(-1, 1)
+    explained = max(0.0, first.error - final.error) if verdict == "ok" else 0.0
+    return Metrics(
+        verdict=verdict,
+        own_error=first.error,
+        carried_error=carried_error,
+        limit=final.limit + explained,
+        rms_ratio=final.rms_ratio,
+        scale_ratio=final.scale_ratio,
+        channel_ratio=final.channel_ratio,
+        element_ratio=final.element_ratio,
+        max_abs_error=first.max_abs_error,
+        nonfinite=first.nonfinite,
+        symptom=symptom,
+        cause=cause,
+        difference=difference,
+    )
+
+
+def _values(passes: Passes, name: str, slot: Slot | None) -> LayerValues | None:
+    call = passes.expected.calls[name]
+    slot = slot or next(iter(call.slots("out")), None)
+    # A graph's output is that of its last layer.
+    while slot is not None and slot.role == "out" and slot not in passes.own.values:
+        slot = passes.expected.calls[slot.row].sources.get(slot)
+    if slot is None or (slot.role == "in" and slot not in passes.own.values):
+        return None
+    expected, actual = passes.pair(slot)
+    inputs = tuple(passes.backend.to_numpy(passes.expected.values[s]) for s in call.slots("in"))
+    return LayerValues(expected, actual, inputs, None, passes.channel_axis(slot, expected.ndim))

@@ -1,0 +1,92 @@
+"""`compare`: one check of one batch."""
+
+from typing import Any
+
+import keras
+
+from kerasdebug.capture.backend import Backend, load_backend
+from kerasdebug.capture.entries import subject_of_input
+from kerasdebug.capture.subject import Subject, layers_of
+from kerasdebug.checker.checker import Checker
+from kerasdebug.checker.options import LayerChoice, Options
+from kerasdebug.checker.sides import places_of, unfit_inputs
+from kerasdebug.diff.report import Report
+from kerasdebug.errors import UsageError, brief
+from kerasdebug.targets.request import Request, eager_defaults
+
+
+def compare(
+    model: Any,
+    x: Any,
+    target: Any,
+    *,
+    reference: Any = None,
+    layers: LayerChoice = None,
+    training: bool = False,
+    gradients: bool | None = None,
+    tolerance: float = 1.0,
+    keep_float32: LayerChoice = (),
+) -> Report:
+    """Run a model in two ways, and judge each layer. The model is left as it was.
+
+    Example:
+        report = kerasdebug.compare(model, x, target="mixed_float16")
+        print(report)
+        report.assert_ok()
+
+    Args:
+        model: A Keras model.
+        x: One batch: whatever `model(x)` takes.
+        target: Words joined by "+", as in "gpu+xla+mixed_bfloat16"; a second Keras model; or the
+            path of a `.keras` file. Parts left out are the default device, `eager`, and each
+            layer's own policy.
+        reference: Written like `target`. Parts left out come from "cpu+eager+float32".
+        layers: Globs over layer paths, or a predicate of the layer. The default is every layer.
+        training: Whether layers run in training mode. Dropout gets one mask for both sides.
+        gradients: Only the forward pass is compared so far, and True is an error.
+        tolerance: Multiplies every limit.
+        keep_float32: Like `layers`: the layers that run in float32 whatever the precision.
+
+    Raises:
+        UsageError: An argument is wrong, or the target can't really run.
+    """
+    if not isinstance(model, keras.layers.Layer):
+        raise UsageError(f"model must be a Keras model, not a {type(model).__name__}.")
+    backend = load_backend()
+    options = Options.parse(layers, keep_float32, tolerance, gradients)
+    ours, theirs = Request.parse(reference, "reference"), Request.parse(target, "target")
+    places = places_of(backend, ours, theirs, eager_defaults(backend), model)
+    if ours.model is not None:
+        model = ours.model  # The rows are the reference's.
+    for each in (model, places[1].model):
+        _build(backend, each, x)
+    subject = subject_of_input(backend, model, x, training, {})
+    _require_examples(subject)
+    checker = Checker(backend, subject, places, options)
+    try:
+        return checker.check(subject)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"The model doesn't run on {checker.sides.target.side} ({brief(error)})."
+        ) from error
+
+
+def _build(backend: Backend, model: Any, x: Any) -> None:
+    if model is None or all(layer.built for layer in layers_of(model)):
+        return
+    subject = subject_of_input(backend, model, x, False, {})
+    (entry,) = subject.entries
+    args, kwargs = entry.arguments.fill([subject.inputs[slot] for slot in entry.input_slots])
+    try:
+        with backend.isolated(subject.layers):
+            model(*args, **kwargs)
+    except Exception as error:
+        raise UsageError(unfit_inputs(subject, error)) from error
+
+
+def _require_examples(subject: Subject) -> None:
+    shapes = [tuple(tensor.shape) for tensor in subject.inputs.values()]
+    if not shapes or all(0 in shape for shape in shapes):
+        raise UsageError(f"x is empty (shapes: {shapes}). Pass a batch with at least one example.")

@@ -1,0 +1,75 @@
+"""The arguments that `compare` and `DiffCallback` share, checked before anything runs."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kerasdebug.capture.calls import Call
+from kerasdebug.diff.names import as_patterns, matches
+from kerasdebug.errors import UsageError, nearest
+
+LayerChoice = str | Iterable[str] | Callable[[Any], bool] | None
+
+
+@dataclass(frozen=True)
+class LayerFilter:
+    """Globs over row names, or a predicate of the layer. Neither selects everything."""
+
+    argument: str
+    patterns: tuple[str, ...] = ()
+    predicate: Callable[[Any], bool] | None = None
+
+    @staticmethod
+    def parse(choice: LayerChoice, argument: str) -> "LayerFilter | None":
+        if choice is None:
+            return None
+        # A layer is callable too, but no predicate.
+        if callable(choice) and not hasattr(choice, "compute_output_spec"):
+            return LayerFilter(argument, predicate=choice)
+        return LayerFilter(argument, as_patterns(choice, argument))  # type: ignore[arg-type]
+
+    def select(self, calls: Mapping[str, Call], model_name: str) -> set[str]:
+        """The rows that it names. The model's own row goes by the model's name."""
+        if self.predicate is not None:
+            return {name for name, call in calls.items() if self.predicate(call.operation)}
+        return {
+            name
+            for name in calls
+            if any(matches(p, name) if name else p == model_name for p in self.patterns)
+        }
+
+    def require_matches(self, calls: Mapping[str, Call], model_name: str) -> None:
+        for pattern in self.patterns:
+            if not LayerFilter(self.argument, (pattern,)).select(calls, model_name):
+                raise UsageError(
+                    f"{self.argument}={pattern!r} matches no layer of {model_name!r}. Nearest "
+                    f"names: {nearest(pattern, filter(None, calls))}."
+                )
+        if not self.select(calls, model_name):
+            raise UsageError(f"{self.argument}= selects no layer of {model_name!r}.")
+
+
+@dataclass(frozen=True)
+class Options:
+    layers: LayerFilter | None
+    keep_float32: LayerFilter | None
+    tolerance: float
+
+    @staticmethod
+    def parse(
+        layers: LayerChoice, keep_float32: LayerChoice, tolerance: float, gradients: bool | None
+    ) -> "Options":
+        if not isinstance(tolerance, numbers.Real) or not 0 < tolerance < math.inf:
+            raise UsageError(f"tolerance={tolerance!r} must be a positive number, such as 2.0.")
+        if gradients:
+            raise UsageError(
+                "gradients=True is not available yet: only the forward pass is compared. Leave it "
+                "out."
+            )
+        keep = LayerFilter.parse(keep_float32, "keep_float32")
+        keeps_any = keep is not None and (keep.patterns or keep.predicate)
+        return Options(
+            LayerFilter.parse(layers, "layers"), keep if keeps_any else None, float(tolerance)
+        )

@@ -1,0 +1,139 @@
+"""Judges the model's outputs, from a run on the target in which no layer is watched."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
+from kerasdebug.checker.passes import Passes
+from kerasdebug.checker.rows import measure_noise
+from kerasdebug.diff import limits
+from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.measure import Measurement, measure
+from kerasdebug.diff.records import Array, Metrics, Verdict
+from kerasdebug.diff.render import count
+from kerasdebug.targets.protocol import Target
+
+# Measuring noise takes four passes, so it is reused until the error has grown this many times.
+_REMEASURE_AT = 2.0
+
+
+@dataclass(frozen=True)
+class _Noise:
+    limit: float  # The relative error that it allows.
+    error: float  # The error at the time.
+
+
+class OutputJudge:
+    """Judges the outputs of successive checks of one model on one target."""
+
+    def __init__(self, probe: Target, tolerance: float) -> None:
+        self._probe = probe
+        self._tolerance = tolerance
+        self._noise: dict[Slot, _Noise] = {}
+
+    def judge(
+        self,
+        passes: Passes,
+        untouched: Trace,
+        carried: Trace,
+        feeds: Mapping[Slot, Tensor],
+        has_faults: bool,
+    ) -> Metrics:
+        """Give the metrics of the worst output. `feeds` are those of the two traces."""
+        slots = output_slots(passes)
+        for entry in passes.subject.entries:
+            if error := untouched.calls[entry.name].error:
+                return Metrics("unchecked", cause=f"the model raised on the target ({error}).")
+        if not slots or any(slot in feeds for slot in slots):
+            return Metrics("unchecked", cause="the model gives no tensor that can be compared.")
+        if any(slot not in untouched.values for slot in slots):
+            return Metrics("wrong", symptom="differ", cause="the target gives fewer outputs.")
+
+        to_numpy = passes.backend.to_numpy
+        names = passes.expected.calls.keys() & passes.own.calls.keys()
+        fmt = limits.coarsest(passes.number_format(name).name for name in names)
+        expected = {slot: to_numpy(passes.expected.values[slot]) for slot in slots}
+        measured = {}
+        for slot in slots:
+            actual = to_numpy(untouched.values[slot])
+            found = measure(expected[slot], actual, fmt, tolerance=self._tolerance)
+            if expected[slot].dtype.kind not in "fc" and not has_faults:
+                # Rounding may flip a decision such as argmax. Watching layers must not.
+                watched = measure(to_numpy(carried.values[slot]), actual, fmt)
+                found = replace(found, rms_ratio=watched.rms_ratio)
+            measured[slot] = found
+
+        noisy = [slot for slot in slots if 1 < measured[slot].rms_ratio < math.inf]
+        if any(self._is_stale(slot, measured[slot], has_faults) for slot in noisy):
+            self._measure_noise(passes, feeds, expected, measured, fmt)
+        for slot in noisy:
+            limit = self._noise[slot].limit
+            ratio = measured[slot].error / limit if limit else math.inf
+            measured[slot] = replace(measured[slot], limit=limit, rms_ratio=ratio)
+        return _metrics(max(measured.values(), key=_severity), fmt)
+
+    def _is_stale(self, slot: Slot, measured: Measurement, has_faults: bool) -> bool:
+        if (known := self._noise.get(slot)) is None:
+            return True
+        return not has_faults and measured.error > min(known.limit, _REMEASURE_AT * known.error)
+
+    def _measure_noise(
+        self,
+        passes: Passes,
+        feeds: Mapping[Slot, Tensor],
+        expected: Mapping[Slot, Array],
+        measured: Mapping[Slot, Measurement],
+        fmt: NumberFormat,
+    ) -> None:
+        backend, subject = passes.backend, passes.subject
+
+        def run(change: Callable[[Array], Array]) -> dict[Slot, Array]:
+            def perturb(tensor: Tensor) -> Tensor:
+                return backend.changed(tensor, change)
+
+            shaken = replace(
+                subject,
+                inputs={slot: perturb(value) for slot, value in subject.inputs.items()},
+                weights={key: perturb(value) for key, value in subject.weights.items()},
+            )
+            plan = Plan(frozenset(expected), feeds, perturb=perturb)
+            values = self._probe.run(shaken, plan).values
+            return {slot: backend.to_numpy(values[slot]) for slot in expected}
+
+        centre = expected if self._probe is passes.reference else run(lambda values: values)
+        for slot, noise in measure_noise(run, centre, fmt, limits.OUTPUT_JITTERS).items():
+            same = expected[slot]
+            limit = measure(same, same, fmt, noise=noise, tolerance=self._tolerance).limit
+            self._noise[slot] = _Noise(limit, measured[slot].error)
+
+
+def output_slots(passes: Passes) -> list[Slot]:
+    calls = passes.expected.calls
+    return [slot for entry in passes.subject.entries for slot in calls[entry.name].slots("out")]
+
+
+def _severity(measured: Measurement) -> tuple[bool, bool, float]:
+    return measured.nonfinite > 0, measured.rms_ratio > 1, measured.error
+
+
+def _metrics(measured: Measurement, fmt: NumberFormat) -> Metrics:
+    verdict: Verdict = "ok"
+    cause = ""
+    if measured.nonfinite:
+        verdict, cause = "nonfinite", f"NaN or Inf differ in {count(measured.nonfinite, 'place')}."
+    elif not measured.rms_ratio <= 1:
+        verdict = "precision" if fmt.is_half else "wrong"
+        cause = f"they are {measured.error:.2g} apart, and rounding explains {measured.limit:.2g}."
+    elif measured.error > limits.MAX_OWN_ERROR:
+        cause = f"rounding in {fmt.name} adds up to {measured.error:.0%} of the outputs."
+    return Metrics(
+        verdict,
+        carried_error=measured.error,
+        limit=measured.limit,
+        rms_ratio=measured.rms_ratio,
+        max_abs_error=measured.max_abs_error,
+        nonfinite=measured.nonfinite,
+        symptom="" if verdict == "ok" else "differ",
+        cause=cause,
+    )

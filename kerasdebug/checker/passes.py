@@ -1,0 +1,86 @@
+"""The reference's pass and the target's own pass, and how their tensors pair up."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.calls import Call, Plan, Slot, Tensor, Trace
+from kerasdebug.capture.subject import Subject
+from kerasdebug.diff import limits
+from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.records import Array
+from kerasdebug.targets.protocol import Target
+
+
+@dataclass
+class Passes:
+    """Both sides of one check, where each target layer was fed the reference's inputs.
+
+    A row answers for its outputs, and for the inputs that it computes for its sublayers.
+    """
+
+    backend: Backend
+    subject: Subject
+    reference: Target
+    target: Target
+    expected: Trace
+
+    @functools.cached_property
+    def own(self) -> Trace:
+        calls, values = self.expected.calls, self.expected.values
+        watched = frozenset(slot for call in calls.values() for slot in _answers_for(call, calls))
+        # A graph's outputs are its sublayers', and are only needed should it raise.
+        wanted = [*watched, *(slot for c in calls.values() for slot in c.slots("out"))]
+        feeds = {slot: values[slot] for slot in sorted(set(wanted))}
+        return self.target.run(self.subject, Plan(watched, self.with_masks_and_draws(feeds), calls))
+
+    def with_masks_and_draws(self, feeds: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
+        values = self.expected.values
+        masks = {slot.mask: values[slot.mask] for slot in feeds if slot.mask in values}
+        draws = {slot: value for slot, value in values.items() if slot.role == "draw"}
+        return {**feeds, **masks, **draws}
+
+    def compared(self, name: str) -> list[Slot]:
+        """The slots that a row answers for, as far as the target recorded them."""
+        calls = self.expected.calls
+        slots = [slot for slot in _answers_for(calls[name], calls) if slot in self.own.values]
+        recorded = (self.expected.values, self.own.values)
+        return slots + [s.mask for s in slots if any(s.mask in values for values in recorded)]
+
+    def pair(self, slot: Slot) -> tuple[Array, Array]:
+        """The reference's and the target's values. A missing mask masks nothing."""
+        sides = [trace.values.get(slot) for trace in (self.expected, self.own)]
+        ours, theirs = (None if side is None else self.backend.to_numpy(side) for side in sides)
+        if ours is None or theirs is None:
+            present = theirs if ours is None else ours
+            assert present is not None
+            unmasked = np.ones_like(present)
+            return (unmasked, present) if ours is None else (present, unmasked)
+        return ours, theirs
+
+    def number_format(self, name: str) -> NumberFormat:
+        """The coarser side's real compute type for a row."""
+        dtypes: list[str | None] = []
+        for trace, side in ((self.expected, self.reference), (self.own, self.target)):
+            call = trace.calls[name]
+            found = [call.compute_dtype, *(call.dtypes[slot] for slot in call.slots("out"))]
+            if call.autocast_dtype is None:
+                found += [call.dtypes[slot] for slot in call.slots("in")]
+            for child in filter(trace.calls.__contains__, call.children):
+                found += trace.calls[child].dtypes.values()
+            dtypes += [side.float32_format if dtype == "float32" else dtype for dtype in found]
+        return limits.coarsest(dtypes)
+
+    def channel_axis(self, slot: Slot, rank: int) -> int:
+        layout = getattr(self.expected.calls[slot.row].operation, "data_format", None)
+        return 1 if layout == "channels_first" and rank > 2 else -1
+
+
+def _answers_for(call: Call, calls: Mapping[str, Call]) -> list[Slot]:
+    if call.is_graph and call.children:
+        return []
+    inputs = (slot for child in call.children for slot in calls[child].slots("in"))
+    return [*call.slots("out"), *inputs]

@@ -1,0 +1,117 @@
+"""Runs one row again by itself, on inputs and weights that are rounded or jittered."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
+from kerasdebug.capture.subject import Subject
+from kerasdebug.checker.passes import Passes
+from kerasdebug.diff.records import Array
+from kerasdebug.diff.rounding import rounded
+from kerasdebug.targets.protocol import Target
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Everything that a row computes from: its inputs, its sublayers' outputs, draws, weights."""
+
+    tensors: Mapping[Slot, Array]
+    weights: Mapping[int, Array]
+
+    def changed(self, change: Callable[[Array], Array]) -> "Operands":
+        return Operands(
+            {slot: change(value) for slot, value in self.tensors.items()},
+            {key: change(value) for key, value in self.weights.items()},
+        )
+
+    def is_same(self, other: "Operands") -> bool:
+        pairs = ((self.tensors, other.tensors), (self.weights, other.weights))
+        return all(ours[key] is theirs[key] for ours, theirs in pairs for key in ours)
+
+
+class Replay:
+    """One row, with its sublayers held to the reference's outputs."""
+
+    def __init__(self, passes: Passes, name: str) -> None:
+        self._passes = passes
+        self._call = call = passes.expected.calls[name]
+        calls, to_numpy = passes.expected.calls, passes.backend.to_numpy
+        children = [calls[child] for child in call.children if child in passes.own.calls]
+        slots = [*call.slots("in"), *call.slots("draw")]
+        slots += [slot for child in children for slot in child.slots("out")]
+        self._variables = {
+            id(variable): variable
+            for variable in getattr(call.operation, "weights", ())
+            if id(variable) in passes.subject.weights
+        }
+        self.exact = Operands(
+            {slot: to_numpy(passes.expected.values[slot]) for slot in slots},
+            {key: to_numpy(passes.subject.weights[key]) for key in self._variables},
+        )
+
+    def as_rounded_in(self, trace: Trace) -> Operands:
+        """The operands as that pass's layer got them."""
+        compute_dtype = trace.calls[self._call.name].compute_dtype
+        return Operands(
+            {
+                slot: rounded(value, [dtype for _, dtype in route(self._passes, trace, slot)])
+                for slot, value in self.exact.tensors.items()
+            },
+            {
+                key: rounded(value, [compute_dtype] if _autocasts(self._variables[key]) else [])
+                for key, value in self.exact.weights.items()
+            },
+        )
+
+    def run(self, place: Target, operands: Operands, slots: list[Slot]) -> dict[Slot, Array]:
+        trace = place.run(*self.request(operands, slots))
+        to_numpy = self._passes.backend.to_numpy
+        return {slot: to_numpy(trace.values[slot]) for slot in slots if slot in trace.values}
+
+    def request(self, operands: Operands, slots: list[Slot]) -> tuple[Subject, Plan]:
+        passes, name = self._passes, self._call.name
+        expected = passes.expected.values
+        tensors: dict[Slot, Tensor] = {
+            slot: expected[slot] if value is self.exact.tensors[slot] else value
+            for slot, value in operands.tensors.items()
+        }
+        feeds = {**passes.with_masks_and_draws(tensors), **tensors}
+        inputs = {slot: feeds.pop(slot) for slot in [*feeds] if slot[:2] in _inputs_of(name)}
+        feeds = {s: v for s, v in feeds.items() if s.role != "draw" or _is_within(s.row, name)}
+        weights = {k: v for k, v in operands.weights.items() if v is not self.exact.weights[k]}
+        return passes.subject.narrowed(self._call, inputs, weights), Plan(frozenset(slots), feeds)
+
+
+def route(passes: Passes, trace: Trace, slot: Slot) -> list[tuple[str | None, str | None]]:
+    """The dtypes that a value passes through in `trace` on its way to `slot`, the last one first.
+
+    Each comes with the name of the row that made the value in it, or None for a cast on the way.
+    The way is read from the reference, where no cast hides that two tensors are one.
+    """
+    steps: list[tuple[str | None, str | None]] = []
+    calls = passes.expected.calls
+    current: Slot | None = slot
+    while current is not None and current.row in trace.calls:
+        call, source = trace.calls[current.row], calls[current.row].sources.get(current)
+        if current.role == "in":
+            steps.append((None, call.autocast_dtype))
+            is_computed = call.parent is not None and not calls[call.parent].is_graph
+            maker = call.parent if is_computed and current in trace.values else None
+        else:
+            maker = None if current.role == "draw" or call.is_graph else call.name
+        steps.append((maker, call.dtypes.get(current)))
+        current = None if maker is not None else source
+    return steps
+
+
+def _inputs_of(name: str) -> tuple[tuple[str, str], ...]:
+    return (name, "in"), (name, "in_mask")
+
+
+def _is_within(row: str, name: str) -> bool:
+    return not name or row == name or row.startswith(f"{name}/")
+
+
+def _autocasts(variable: Any) -> bool:
+    return bool(getattr(variable, "_autocast", True))

@@ -1,0 +1,322 @@
+"""Judges each row: a first look at the own pass, and a second for the few that fail it."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import keras
+import numpy as np
+
+from kerasdebug.capture.calls import ROOT, Plan, Slot
+from kerasdebug.checker.passes import Passes
+from kerasdebug.checker.replay import Operands, Replay, route
+from kerasdebug.diff import limits, verdicts
+from kerasdebug.diff.measure import Measurement, measure, relative_error
+from kerasdebug.diff.records import Array
+from kerasdebug.diff.rounding import jitter_size, jittered, rounded
+from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
+from kerasdebug.errors import brief
+from kerasdebug.targets.protocol import Target
+
+OK = Judgement("ok")
+_RANDOM = "it draws random numbers that can't be handed to the other side."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A row's judgement, and its worst tensor.
+
+    Attributes:
+        judgement: The verdict and its cause.
+        slot: The worst tensor.
+        first: That tensor against the reference as it ran.
+        final: The same at the last look that was taken.
+        is_unrepeatable: Whether its output differs between runs, whatever the side.
+    """
+
+    judgement: Judgement
+    slot: Slot | None = None
+    first: Measurement | None = None
+    final: Measurement | None = None
+    is_unrepeatable: bool = False
+
+
+@dataclass(frozen=True)
+class _SecondLook:
+    slot: Slot
+    measured: Measurement
+    shift: float
+
+
+class RowJudge:
+    """Judges the rows of one check.
+
+    Args:
+        passes: The check.
+        probe: The reference's model in eager float32, on which rounding is studied.
+        tolerance: Multiplies every limit.
+    """
+
+    def __init__(self, passes: Passes, probe: Target, tolerance: float) -> None:
+        self._passes = passes
+        self._probe = probe
+        self._tolerance = tolerance
+
+    def judge(self, name: str, explain: bool = True) -> Outcome:
+        """Judge a row. Without `explain`, every fault is just `wrong`."""
+        passes = self._passes
+        call = passes.own.calls.get(name)
+        if call is None:
+            return Outcome(unchecked("the target has no such call, so its parent answers for it."))
+        if call.error:
+            return Outcome(verdicts.raised(call.error))
+        slots = passes.compared(name)
+        if not slots:
+            return Outcome(OK if call.children else unchecked("it gives no tensor."))
+
+        first = {slot: self._measure(name, slot, *passes.pair(slot)) for slot in slots}
+        slot = _worst(first)
+        outcome = Outcome(OK, slot, first[slot], first[slot])
+        failed = [slot for slot in slots if not is_healthy(first[slot])]
+        if not failed:
+            return outcome
+        if call.unshared_draws or passes.expected.calls[name].unshared_draws:
+            return replace(outcome, judgement=unchecked(_RANDOM), is_unrepeatable=True)
+        try:
+            return self._look_again(name, failed, first, explain)
+        except Exception as error:
+            cause = f"it differs, but raised when run alone to find out why ({brief(error)})."
+            return replace(outcome, judgement=unchecked(cause))
+
+    def _look_again(
+        self, name: str, failed: list[Slot], first: Mapping[Slot, Measurement], explain: bool
+    ) -> Outcome:
+        passes, replay = self._passes, Replay(self._passes, name)
+        slot = _worst(first)
+        if (maker := self._spoiled_by(replay)) is not None:
+            fmt = passes.number_format(maker).name
+            cause = f"it is fed values that {self._label(maker)} has already lost in {fmt}."
+            return Outcome(unchecked(cause), slot, first[slot], first[slot])
+
+        look = self._second_look(name, replay, failed)
+        measured = look.measured
+        outcome = Outcome(OK, look.slot, first[look.slot], measured)
+        if look.shift <= limits.MAX_ROUNDING_SHIFT and is_healthy(measured):
+            if measured.limit < 1 or measured.error == 0:
+                return outcome
+            cause = "rounding alone moves its output so far that zeros would pass."
+            return replace(outcome, judgement=unchecked(cause))
+        if self._is_random(replay, look.slot):
+            return replace(outcome, judgement=unchecked(_RANDOM), is_unrepeatable=True)
+        if look.shift > limits.MAX_ROUNDING_SHIFT:
+            outcome = replace(outcome, final=first[look.slot])
+        if not explain:
+            return replace(outcome, judgement=Judgement("wrong"))
+        assert outcome.final is not None
+        evidence = self._evidence(name, replay, replace(look, measured=outcome.final))
+        return replace(outcome, judgement=verdicts.judge(evidence))
+
+    def _spoiled_by(self, replay: Replay) -> str | None:
+        """The earlier row whose output doesn't fit its own dtype, if this row is fed one."""
+        for slot, exact in replay.exact.tensors.items():
+            for maker, dtype in route(self._passes, self._passes.own, slot):
+                lost = exact if maker is None else rounded(exact, [dtype])
+                if lost is not exact and relative_error(exact, lost) > limits.MAX_OWN_ERROR:
+                    return maker
+        return None
+
+    def _second_look(self, name: str, replay: Replay, slots: list[Slot]) -> _SecondLook:
+        """Measure against the reference that the target's rounding gives, then allow for noise."""
+        passes = self._passes
+        pairs = {slot: passes.pair(slot) for slot in slots}
+        expected = {slot: pair[0] for slot, pair in pairs.items()}
+        ours, theirs = (replay.as_rounded_in(trace) for trace in (passes.expected, passes.own))
+        centre: Mapping[Slot, Array] | None = None
+        shifts = dict.fromkeys(slots, 0.0)
+        if not ours.is_same(theirs):
+            centre = replay.run(self._probe, theirs, slots)
+            is_probe = self._probe is passes.reference
+            before = expected if is_probe else replay.run(self._probe, ours, slots)
+            for slot in centre.keys() & before.keys():
+                shifts[slot] = _shift(before[slot], centre[slot])
+                expected[slot] = _moved(expected[slot], before[slot], centre[slot])
+
+        def worst(noise: Mapping[Slot, Array]) -> _SecondLook:
+            measured = {
+                slot: self._measure(name, slot, expected[slot], pairs[slot][1], noise.get(slot))
+                for slot in slots
+            }
+            most_moved = max(slots, key=shifts.__getitem__)
+            slot = (
+                most_moved if shifts[most_moved] > limits.MAX_ROUNDING_SHIFT else _worst(measured)
+            )
+            return _SecondLook(slot, measured[slot], shifts[slot])
+
+        look = worst({})
+        is_decided = look.shift > limits.MAX_ROUNDING_SHIFT or look.measured.nonfinite
+        if is_decided or is_healthy(look.measured):
+            return look
+        return worst(self._noise(name, replay, theirs, slots, centre))
+
+    def _noise(
+        self,
+        name: str,
+        replay: Replay,
+        operands: Operands,
+        slots: list[Slot],
+        centre: Mapping[Slot, Array] | None,
+    ) -> dict[Slot, Array]:
+        if centre is None:
+            centre = replay.run(self._probe, operands, slots)
+        is_tiny = any(value.size < 4 for value in centre.values())
+        return measure_noise(
+            lambda change: replay.run(self._probe, operands.changed(change), slots),
+            centre,
+            self._passes.number_format(name),
+            limits.TINY_LAYER_JITTERS if is_tiny else limits.LAYER_JITTERS,
+        )
+
+    def _is_random(self, replay: Replay, slot: Slot) -> bool:
+        def run() -> Array | None:
+            return replay.run(self._probe, replay.exact, [slot]).get(slot)
+
+        is_probe = self._probe is self._passes.reference
+        once, again = self._passes.pair(slot)[0] if is_probe else run(), run()
+        if once is None or again is None:
+            return False
+        # Not equality: a GPU may add in another order each time.
+        return not measure(once, again, limits.FORMATS["float32"]).within_limits
+
+    def _evidence(self, name: str, replay: Replay, look: _SecondLook) -> Evidence:
+        passes, call = self._passes, self._passes.expected.calls[name]
+        fmt = passes.number_format(name)
+        expected, actual = passes.pair(look.slot)
+        is_layer = isinstance(call.operation, keras.layers.Layer)
+        evidence = Evidence(
+            row_type="model" if name == ROOT else "layer" if is_layer else "operation",
+            number_format=fmt,
+            measured=look.measured,
+            nonfinite_counts=(_count_nonfinite(expected), _count_nonfinite(actual)),
+            shapes=None if expected.shape == actual.shape else (expected.shape, actual.shape),
+            known_difference=passes.target.explain(passes.subject, name, call.operation),
+        )
+        if not fmt.is_half or not self._clears_in_float32(name):
+            return evidence
+
+        # Either side may be the one in 16 bits.
+        theirs = passes.own.calls[name]
+        target_is_coarse = limits.coarsest([theirs.compute_dtype, *theirs.dtypes.values()]).is_half
+        trace = passes.own if target_is_coarse else passes.expected
+        side = passes.target if target_is_coarse else passes.reference
+        exact, narrow = replay.exact, replay.as_rounded_in(trace)
+        inputs = [x for slot, x in exact.tensors.items() if narrow.tensors[slot] is not x]
+        weights = [w for key, w in exact.weights.items() if narrow.weights[key] is not w]
+        has_nonfinite = any(map(_count_nonfinite, exact.tensors.values()))
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = [np.square(x, dtype=np.float64).sum(axis=-1) for x in inputs if x.ndim]
+        return replace(
+            evidence,
+            clears_in_float32=True,
+            rounding_shift=look.shift,
+            has_whole_inputs=any(np.array_equal(x, np.rint(x)) for x in inputs),
+            largest_input=_largest(inputs),
+            largest_weight=_largest(weights),
+            largest_output=_largest([expected if target_is_coarse else actual]),
+            largest_sum_of_squares=_largest(squares),
+            nonfinite_op=None
+            if has_nonfinite or fmt.name != "float16"
+            else side.first_nonfinite_op(*replay.request(exact, [])),
+        )
+
+    def _clears_in_float32(self, name: str) -> bool:
+        judge = self._in_float32
+        return judge is None or judge.judge(name, explain=False).judgement.verdict != "wrong"
+
+    @functools.cached_property
+    def _in_float32(self) -> "RowJudge | None":
+        """The same check without 16-bit layers, or None if both sides would then be one."""
+        passes = self._passes
+        reference, target = passes.reference.in_float32(), passes.target.in_float32()
+        if target.side == reference.side:
+            return None
+        is_same = reference is passes.reference
+        expected = passes.expected if is_same else reference.run(passes.subject, Plan())
+        wide = Passes(passes.backend, passes.subject, reference, target, expected)
+        return RowJudge(wide, self._probe, self._tolerance)
+
+    def _measure(
+        self, name: str, slot: Slot, expected: Array, actual: Array, noise: Array | None = None
+    ) -> Measurement:
+        return measure(
+            expected,
+            actual,
+            self._passes.number_format(name),
+            noise=noise,
+            channel_axis=self._passes.channel_axis(slot, expected.ndim),
+            tolerance=self._tolerance,
+        )
+
+    def _label(self, name: str) -> str:
+        return name or self._passes.subject.model.name
+
+
+def measure_noise(
+    run: Callable[[Callable[[Array], Array]], Mapping[Slot, Array]],
+    centre: Mapping[Slot, Array],
+    number_format: limits.NumberFormat,
+    jitters: int,
+) -> dict[Slot, Array]:
+    """How far each float element moves under jitter, scaled up to the format's step.
+
+    `run` applies the change that it is given to the operands, and returns the results.
+    """
+    size = jitter_size("float64" if number_format.name == "float64" else "float32")
+    squares = {slot: np.zeros(x.shape) for slot, x in centre.items() if x.dtype.kind == "f"}
+    for seed in range(jitters):
+        moved = run(functools.partial(jittered, seed=seed, size=size))
+        for slot, total in squares.items():
+            if slot in moved and moved[slot].shape == total.shape:
+                with np.errstate(invalid="ignore", over="ignore"):
+                    change = np.square(moved[slot] - centre[slot], dtype=np.float64)
+                total += np.where(np.isfinite(change), change, 0)
+    scale = number_format.step / size
+    return {slot: np.sqrt(total / jitters) * scale for slot, total in squares.items()}
+
+
+def _worst(measured: Mapping[Slot, Measurement]) -> Slot:
+    def severity(slot: Slot) -> tuple[bool, bool, float]:
+        return not is_healthy(measured[slot]), measured[slot].nonfinite > 0, measured[slot].ratio
+
+    return max(measured, key=severity)
+
+
+def _shift(before: Array, after: Array) -> float:
+    if before.shape != after.shape or _count_nonfinite(after) > _count_nonfinite(before):
+        return math.inf
+    if before.size < limits.MIN_ELEMENTS_FOR_SHARES:
+        return 0.0
+    # An integer that is off by one is as wrong as any other.
+    is_float = before.dtype.kind == "f"
+    return relative_error(before, after) if is_float else float(np.mean(before != after))
+
+
+def _moved(expected: Array, before: Array, after: Array) -> Array:
+    """Move the reference as the probe moved, so that a fault of the reference itself stays."""
+    if before is expected or not (expected.shape == before.shape == after.shape):
+        return after
+    if expected.dtype.kind != "f":
+        return np.where(before == after, expected, after)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isfinite(before), expected + (after - before), expected)
+
+
+def _count_nonfinite(values: Array) -> int:
+    return int(np.count_nonzero(~np.isfinite(values))) if values.dtype.kind == "f" else 0
+
+
+def _largest(arrays: list[Array]) -> float:
+    floats = (x for x in arrays if x.dtype.kind == "f")
+    return max(
+        (float(np.max(np.abs(x), where=np.isfinite(x), initial=0)) for x in floats), default=0
+    )

@@ -1,0 +1,74 @@
+"""`kerasdebug compare`: checks a saved model on one batch."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any
+
+from kerasdebug.cli.inputs import arrange, read_inputs, sample_inputs
+from kerasdebug.diff import render
+from kerasdebug.diff.records import FAULTS
+from kerasdebug.targets.words import Words, is_model_path
+
+
+def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = subparsers.add_parser(
+        "compare",
+        help="compare a saved model on a target with a reference, layer by layer",
+        description="Compare a saved model on a target with a reference, layer by layer.",
+    )
+    parser.add_argument("model", help="a .keras file")
+    parser.add_argument(
+        "--target", required=True, help="words such as xla+mixed_float16, or a second .keras file"
+    )
+    parser.add_argument("--reference", help="written like --target (default: cpu+eager+float32)")
+    parser.add_argument(
+        "--inputs",
+        help="one batch: a .npy file, or a .npz file with one array per input (default: random)",
+    )
+    parser.add_argument("--layers", action="append", metavar="GLOB", help="judge only these")
+    parser.add_argument(
+        "--keep-float32", action="append", metavar="GLOB", help="run these layers in float32"
+    )
+    parser.add_argument("--tolerance", type=float, default=1.0, help="multiplies every limit")
+    parser.add_argument("--training", action="store_true", help="run layers in training mode")
+    parser.add_argument("--json", action="store_true", help="print every layer as JSON")
+    return parser
+
+
+def run(args: argparse.Namespace) -> int:
+    # Before Keras is imported, which takes seconds.
+    _check_words(args)
+    arrays = None if args.inputs is None else read_inputs(args.inputs)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+    from kerasdebug.capture.entries import declared_inputs
+    from kerasdebug.checker.compare import compare
+    from kerasdebug.targets.request import load_model
+
+    model = load_model(args.model)
+    declared = declared_inputs(model)
+    if arrays is None:
+        arrays = sample_inputs(declared)
+        print("Using random inputs. Real ones (--inputs) show more faults.", file=sys.stderr)
+    report = compare(
+        model,
+        arrange(arrays, model.input if declared else None, declared),
+        args.target,
+        reference=args.reference,
+        layers=args.layers,
+        training=args.training,
+        tolerance=args.tolerance,
+        keep_float32=args.keep_float32,
+    )
+    print(json.dumps(render.as_json(report), indent=2) if args.json else report)
+    if report.faults or report.output.verdict in FAULTS:
+        return 1
+    return 0 if report.ok else 3
+
+
+def _check_words(args: argparse.Namespace) -> None:
+    for argument, text in (("--target", args.target), ("--reference", args.reference)):
+        if text is not None and not is_model_path(text):
+            Words.parse(text, argument)

@@ -1,0 +1,63 @@
+"""Every limit that a verdict rests on. docs/method.md explains them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """How coarse a floating-point format is.
+
+    Attributes:
+        name: The dtype's name.
+        step: The relative error that one layer's rounding may add.
+        floor: The absolute error that it may add to values too small for the format.
+        largest: The largest finite value.
+    """
+
+    name: str
+    step: float
+    floor: float
+    largest: float
+
+    @property
+    def is_half(self) -> bool:
+        return self.name in ("float16", "bfloat16")
+
+
+# The wide formats' steps are 2^8 times their spacing, which is too tight for long sums.
+FORMATS = {
+    number_format.name: number_format
+    for number_format in (
+        NumberFormat("float64", 2.0**-45, 2.0**-1022, 1.79e308),
+        NumberFormat("float32", 2.0**-16, 2.0**-126, 3.4e38),
+        NumberFormat("tf32", 2.0**-11, 2.0**-126, 3.4e38),
+        NumberFormat("float16", 2.0**-11, 2.0**-25, 65504.0),
+        NumberFormat("bfloat16", 2.0**-8, 2.0**-126, 3.38e38),
+    )
+}
+
+# In allowances.
+RMS_LIMIT = 4.0
+SCALE_LIMIT = 2.0
+CHANNEL_LIMIT = 8.0
+ELEMENT_LIMIT = 32.0
+
+# As shares of the reference's size.
+MAX_OWN_ERROR = 0.02  # Noise can excuse an unstable formula, but not beyond this.
+MAX_ROUNDING_SHIFT = 0.25  # How far rounding a layer's inputs and weights may move its output.
+
+# A few values can all be near zero by chance, so shares say nothing about fewer than this.
+MIN_ELEMENTS_FOR_SHARES = 16
+
+LAYER_JITTERS = 2
+TINY_LAYER_JITTERS = 8  # For outputs of fewer than four elements.
+OUTPUT_JITTERS = 4
+
+
+def coarsest(dtypes: Iterable[str | None]) -> NumberFormat:
+    """The coarsest of these formats, with the highest floor. Float32 if none is a float."""
+    formats = [FORMATS[dtype] for dtype in set(dtypes) if dtype in FORMATS] or [FORMATS["float32"]]
+    worst = max(formats, key=lambda f: (f.step, f.floor))
+    floor, largest = max(f.floor for f in formats), min(f.largest for f in formats)
+    return NumberFormat(worst.name, worst.step, floor, largest)

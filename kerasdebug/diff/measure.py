@@ -1,0 +1,241 @@
+"""Measures the difference between two tensors against what rounding allows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kerasdebug.diff import limits
+from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.records import Array
+
+# Elements per block: the block and its temporaries stay in the processor's cache.
+_BLOCK = 1 << 16
+# Sums of float32 squares are trusted for an rms in this range; the rest is redone in float64.
+_SAFE_RMS = (1e-12, 1e15)
+_HEALTHY_POOL = 4
+_FAULTY_POOL = 64
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One tensor's difference. The ratios are multiples of their limits."""
+
+    size: int
+    reference_rms: float = 0.0
+    error: float = 0.0
+    limit: float = 0.0
+    rms_ratio: float = 0.0
+    scale_ratio: float = 0.0
+    channel_ratio: float = 0.0
+    element_ratio: float = 0.0
+    max_abs_error: float = 0.0
+    nonfinite: int = 0
+    peaks: tuple[float, ...] = (0.0,)  # The largest difference in each quarter of the tensor.
+
+    @property
+    def ratio(self) -> float:
+        return max(self.rms_ratio, self.scale_ratio, self.channel_ratio, self.element_ratio)
+
+    @property
+    def within_limits(self) -> bool:
+        return not self.nonfinite and self.ratio <= 1
+
+
+def measure(
+    reference: Array,
+    target: Array,
+    number_format: NumberFormat,
+    *,
+    noise: Array | None = None,
+    channel_axis: int = -1,
+    tolerance: float = 1.0,
+) -> Measurement:
+    """Apply the four tests. Anything but floats must be equal.
+
+    Args:
+        reference: The reference's values.
+        target: The target's values.
+        number_format: The coarser side's.
+        noise: How far each element moves through rounding alone, where that was measured.
+        channel_axis: The axis of the worst-channel test.
+        tolerance: Multiplies every limit.
+    """
+    if reference.shape != target.shape:
+        return _unequal(reference.size, math.inf, math.nan)
+    if reference.size == 0:
+        return Measurement(0)
+    if reference.dtype.kind not in "fc" or target.dtype.kind not in "fc":
+        if np.array_equal(reference, target):
+            return Measurement(reference.size)
+        largest = float(np.max(absolute_difference(reference, target)))
+        return _unequal(reference.size, relative_error(reference, target), largest)
+
+    ours, theirs = _matrix(reference, channel_axis), _matrix(target, channel_axis)
+    spread = None if noise is None else _matrix(noise, channel_axis)
+    with np.errstate(all="ignore"):
+        result = _measure_finite(ours, theirs, spread, number_format, tolerance)
+        low, high = _SAFE_RMS
+        if low < result.reference_rms < high and math.isfinite(result.error):
+            return result
+        ours, theirs, mismatches = _finite_part(ours, theirs)
+        result = _measure_finite(ours, theirs, spread, number_format, tolerance)
+    if mismatches:
+        return replace(result, nonfinite=mismatches, error=math.inf, rms_ratio=math.inf)
+    return result
+
+
+def relative_error(reference: Array, target: Array) -> float:
+    """Relative L2 error. Matching NaN and Inf are left out, and any others make it infinite."""
+    if reference.shape != target.shape:
+        return math.inf
+    if reference.dtype.kind in "OSU":
+        return float(np.mean(reference != target)) if reference.size else 0.0
+    ours, theirs = _matrix(reference, -1).reshape(-1, 1), _matrix(target, -1).reshape(-1, 1)
+    with np.errstate(all="ignore"):
+        size, error = _sums_of_squares(ours, theirs)
+        low, high = _SAFE_RMS
+        if not (low**2 * len(ours) < size < high**2 * len(ours) and math.isfinite(error)):
+            ours, theirs, mismatches = _finite_part(ours, theirs)
+            size, error = (0.0, math.inf) if mismatches else _sums_of_squares(ours, theirs)
+    return math.sqrt(_quotient(error, size))
+
+
+def absolute_difference(reference: Array, target: Array) -> Array:
+    """|target − reference|: 0 where NaN or Inf match, and Inf where they don't."""
+    if reference.dtype.kind in "OSU":
+        return np.asarray(reference != target, np.float32)
+    common = np.result_type(reference, target, np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        difference = np.asarray(np.abs(np.subtract(target, reference, dtype=common)))
+    if not np.isfinite(difference).all():
+        difference[np.isnan(difference)] = np.inf
+        difference[_same(reference, target)] = 0
+    return difference
+
+
+def pooled_difference(reference: Array, target: Array, channel_axis: int) -> Array:
+    """Max-pool the difference into a picture of (examples and positions) × channels."""
+    if reference.shape != target.shape or reference.size == 0:
+        return np.zeros((0, 0), np.float32)
+    picture = _matrix(absolute_difference(reference, target), channel_axis)
+    for axis, length in enumerate(picture.shape):
+        bins = min(length, _FAULTY_POOL)
+        picture = np.maximum.reduceat(picture, np.arange(bins) * length // bins, axis=axis)
+    with np.errstate(over="ignore"):
+        return picture.astype(np.float32)
+
+
+def _measure_finite(
+    reference: Array, target: Array, noise: Array | None, fmt: NumberFormat, tolerance: float
+) -> Measurement:
+    rows, channels = reference.shape
+    reference_squares = _channel_squares(reference)
+    rms = math.sqrt(reference_squares.sum() / reference.size)
+    channel_size = np.maximum(np.sqrt(reference_squares / rows), rms)
+    channel_noise = np.zeros(channels) if noise is None else np.sqrt(_channel_squares(noise) / rows)
+
+    # Element allowances are kept in units of the step, which saves a multiplication.
+    least_size = channel_size.astype(reference.dtype)
+    least_noise = ((channel_noise + fmt.floor) / fmt.step).astype(reference.dtype)
+    squares, product, worst = np.zeros(channels), 0.0, 0.0
+    peaks = [0.0] * min(rows, _HEALTHY_POOL)
+    for quarter, block in _blocks(rows, channels, len(peaks)):
+        ours = reference[block]
+        difference = target[block] - ours
+        product += float(np.vdot(difference, ours))
+        np.abs(difference, out=difference)
+        peak = float(difference.max())
+        if peak == 0:
+            continue
+        peaks[quarter] = max(peaks[quarter], peak)
+        squares += np.einsum("ij,ij->j", difference, difference)
+        allowed = np.abs(ours)
+        np.maximum(allowed, least_size, out=allowed)
+        if noise is None:
+            allowed += least_noise[0]
+        else:
+            allowed += np.maximum((noise[block] + fmt.floor) / fmt.step, least_noise)
+        difference /= allowed
+        worst = max(worst, float(difference.max()) / fmt.step)
+
+    error_rms = math.sqrt(squares.sum() / reference.size)
+    noise_rms = math.sqrt(float(np.mean(channel_noise**2)))
+    allowance = tolerance * (fmt.step * rms + fmt.floor + noise_rms)
+    channel_allowance = tolerance * (fmt.step * channel_size + fmt.floor + channel_noise)
+    scale = abs(product) / reference.size / rms if rms else 0.0
+    worst_channel = float(np.max(np.sqrt(squares / rows) / channel_allowance))
+    return Measurement(
+        size=reference.size,
+        reference_rms=rms,
+        error=_quotient(error_rms, rms),
+        limit=limits.RMS_LIMIT * allowance / rms if rms else 0.0,
+        rms_ratio=error_rms / allowance / limits.RMS_LIMIT,
+        scale_ratio=scale / allowance / limits.SCALE_LIMIT,
+        channel_ratio=worst_channel / limits.CHANNEL_LIMIT,
+        element_ratio=worst / tolerance / limits.ELEMENT_LIMIT,
+        max_abs_error=max(peaks),
+        peaks=tuple(peaks),
+    )
+
+
+def _blocks(rows: int, channels: int, parts: int = 1) -> Iterator[tuple[int, slice]]:
+    height = max(1, _BLOCK // channels)
+    for part in range(parts):
+        stop = rows * (part + 1) // parts
+        for start in range(rows * part // parts, stop, height):
+            yield part, slice(start, min(start + height, stop))
+
+
+def _channel_squares(matrix: Array) -> Array:
+    squares = np.zeros(matrix.shape[1])
+    for _, block in _blocks(*matrix.shape):
+        squares += np.einsum("ij,ij->j", matrix[block], matrix[block])
+    return squares
+
+
+def _sums_of_squares(reference: Array, target: Array) -> tuple[float, float]:
+    size = error = 0.0
+    for _, block in _blocks(len(reference), 1):
+        difference = target[block] - reference[block]
+        size += float(np.vdot(reference[block], reference[block]))
+        error += float(np.vdot(difference, difference))
+    return size, error
+
+
+def _matrix(values: Array, channel_axis: int) -> Array:
+    """View as floats with one column per channel. A vector is one channel."""
+    if values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag], axis=-1)
+    elif values.dtype.kind != "f" or values.dtype.itemsize < 4:
+        values = values.astype(np.float64)
+    if values.ndim < 2 or values.size == 0:
+        return values.reshape(-1, 1)
+    if channel_axis != -1:
+        values = np.moveaxis(values, channel_axis, -1)
+    return values.reshape(-1, values.shape[-1])
+
+
+def _finite_part(reference: Array, target: Array) -> tuple[Array, Array, int]:
+    """Widen to float64, zero what is not finite on both sides, and count where that differs."""
+    finite = np.isfinite(reference) & np.isfinite(target)
+    mismatches = int(np.count_nonzero(~finite & ~_same(reference, target)))
+    ours, theirs = (np.where(finite, side, 0).astype(np.float64) for side in (reference, target))
+    return ours, theirs, mismatches
+
+
+def _same(reference: Array, target: Array) -> Array:
+    same: Array = (reference == target) | (np.isnan(reference) & np.isnan(target))
+    return same
+
+
+def _quotient(part: float, whole: float) -> float:
+    return part / whole if whole else (0.0 if part == 0 else math.inf)
+
+
+def _unequal(size: int, error: float, largest: float) -> Measurement:
+    infinite = math.inf
+    return Measurement(
+        size, error=error, rms_ratio=infinite, element_ratio=infinite, max_abs_error=largest
+    )

@@ -1,0 +1,124 @@
+"""Runs a built model as if it had been built under other dtype policies."""
+
+import contextlib
+import random
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasdebug.capture.backend import Backend, dtype_of
+from kerasdebug.capture.entries import declared_inputs
+from kerasdebug.capture.intercept import borrow, intercept
+from kerasdebug.capture.subject import Subject, stateless
+from kerasdebug.diff.limits import FORMATS
+
+Changes = list[tuple[Any, Mapping[str, Any]]]
+
+
+def own_policy(layer: Any) -> str | None:
+    """The name of a layer's float policy. None for integer, string and quantized layers."""
+    compute, variable = layer.compute_dtype, layer.variable_dtype
+    if compute not in FORMATS or getattr(layer, "quantization_mode", None):
+        return None
+    return str(compute) if compute == variable else f"mixed_{compute}"
+
+
+class Recast:
+    """The attributes that give layers other policies, worked out once and borrowed for each pass.
+
+    A new policy alone would miss whatever a layer cast when it was built. So a layer that holds
+    constants is also rebuilt from its config, and lends the ones that came out differently.
+    """
+
+    def __init__(self, backend: Backend, subject: Subject, policies: Mapping[int, str]) -> None:
+        self.variable_dtypes: dict[int, str] = {}
+        self._changes: dict[int, Changes] = {}
+        for layer in subject.layers:
+            if (name := policies.get(id(layer))) and name != own_policy(layer):
+                self._changes[id(layer)] = self._plan(backend, subject, layer, name)
+
+    def applied(self, layers: Iterable[Any]) -> AbstractContextManager[None]:
+        return borrow([change for layer in layers for change in self._changes.get(id(layer), ())])
+
+    def _plan(self, backend: Backend, subject: Subject, layer: Any, name: str) -> Changes:
+        policy = keras.DTypePolicy(name)
+        constants = _constants_under(backend, subject, layer, name)
+        # The public setter would write into a DTypePolicyMap that other layers share.
+        changes: Changes = [(layer, {**constants, "_dtype_policy": policy})]
+        if policy.variable_dtype != layer.variable_dtype:
+            for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
+                if variable.dtype == layer.variable_dtype:
+                    self.variable_dtypes[id(variable)] = policy.variable_dtype
+                    changes.append((variable, {"_dtype": policy.variable_dtype}))
+        # A Sequential without an Input took its input dtype from the old policy.
+        widest = "float64" if name == "float64" else "float32"
+        for tensor in declared_inputs(layer):
+            if tensor.dtype in FORMATS and FORMATS[tensor.dtype].step > FORMATS[widest].step:
+                changes.append((tensor, {"_dtype": widest}))
+        return changes
+
+
+def _constants_under(backend: Backend, subject: Subject, layer: Any, name: str) -> dict[str, Any]:
+    held = {key: value for key, value in vars(layer).items() if _is_constant(value)}
+    if not held or isinstance(layer, keras.Model):
+        return {}
+    try:
+        other = vars(_rebuild(backend, subject, layer, name))
+        changed = [
+            key
+            for key, value in held.items()
+            if _is_constant(other.get(key)) and not _equal(backend, value, other[key])
+        ]
+        same = vars(_rebuild(backend, subject, layer, own_policy(layer))) if changed else {}
+    except Exception:  # It has no config, or not a whole one.
+        return {}
+    constants = {}
+    for key in changed:
+        if _equal(backend, held[key], same.get(key)):
+            constants[key] = other[key]
+        elif keras.ops.is_tensor(held[key]) and keras.ops.is_tensor(other[key]):
+            # Rebuilding doesn't reproduce it (it is random, or was set later), so only cast it.
+            constants[key] = keras.ops.cast(held[key], dtype_of(other[key]))
+    return constants
+
+
+def _rebuild(backend: Backend, subject: Subject, layer: Any, policy: str | None) -> Any:
+    config = {**layer.get_config(), "dtype": policy}
+    weights: dict[str, Any] = {}
+    with stateless(backend, [(v, subject.weights[id(v)]) for v in layer.variables]):
+        layer.save_own_variables(weights)
+        weights = {key: np.array(keras.ops.convert_to_numpy(v)) for key, v in weights.items()}
+    # New layers draw their seeds from Python's generator, which training may be using.
+    seeds = random.Random(0)
+    with (
+        intercept(random, "randint", lambda original, *bounds: seeds.randint(*bounds)),
+        backend.isolated(()),
+        np.errstate(over="ignore"),
+    ):
+        twin = type(layer).from_config(config)
+        twin.build_from_config(layer.get_build_config())
+        with contextlib.suppress(ValueError, KeyError):  # Weights that it makes only when called.
+            twin.load_own_variables(weights)
+    return twin
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether an attribute could have been derived from a dtype."""
+    if isinstance(value, str):
+        return value in FORMATS
+    if isinstance(value, float | np.floating | np.ndarray | np.dtype):
+        return True
+    return bool(keras.ops.is_tensor(value)) and not isinstance(value, keras.Variable)
+
+
+def _equal(backend: Backend, first: Any, second: Any) -> bool:
+    if keras.ops.is_tensor(first) != keras.ops.is_tensor(second):
+        return False
+    if getattr(first, "dtype", None) != getattr(second, "dtype", None):
+        return False
+    if keras.ops.is_tensor(first):
+        first, second = backend.to_numpy(first), backend.to_numpy(second)
+    return bool(np.array_equal(first, second))

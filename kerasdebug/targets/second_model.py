@@ -1,0 +1,207 @@
+"""A second Keras model as one side, matched with the first by structure."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Trace
+from kerasdebug.capture.subject import Subject
+from kerasdebug.diff.records import Side
+from kerasdebug.errors import UsageError, brief
+from kerasdebug.targets.local import LocalTarget
+
+# Config entries that can't change what a built layer computes.
+_IDLE_SETTINGS = ("name", "dtype", "seed", "_initializer", "_regularizer", "_constraint")
+
+
+class SecondModel:
+    """Runs another model on the first one's inputs, under the first one's row names."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: Any,
+        place: LocalTarget,
+        first: LocalTarget,
+        shares_weights: bool,
+    ) -> None:
+        self._backend = backend
+        self._model = model
+        self._place = place
+        self._first = first
+        self._shares_weights = shares_weights
+        self._theirs: dict[str, str] = {}  # Its row names, by the first model's.
+        self._operations: dict[str, Any] = {}
+
+    @functools.cached_property
+    def side(self) -> Side:
+        side = self._place.side
+        label = f"second model {self._model.name!r}"
+        label += " with the first one's weights" if self._shares_weights else ""
+        return replace(side, detail=", ".join(filter(None, (label, side.detail))))
+
+    @property
+    def is_eager(self) -> bool:
+        return self._place.is_eager
+
+    @property
+    def float32_format(self) -> str:
+        return self._place.float32_format
+
+    def in_float32(self) -> "SecondModel":
+        place = self._place.in_float32()
+        if place is self._place:
+            return self
+        return SecondModel(self._backend, self._model, place, self._first, self._shares_weights)
+
+    def first_nonfinite_op(self, subject: Subject, plan: Plan) -> str | None:
+        return None
+
+    def run(self, subject: Subject, plan: Plan) -> Trace:
+        ours = transplant(self._backend, subject, self._model, self._shares_weights)
+        if not self._theirs:
+            self._match(subject, ours)
+        theirs = self._theirs
+        first_names = {second: first for first, second in theirs.items()}
+        record = plan.record and frozenset(_rename(dict.fromkeys(plan.record), theirs))
+        renamed = Plan(record, _rename(plan.feeds, theirs), _rename_calls(plan.guide, theirs))
+        trace = self._place.run(ours, renamed)
+        return Trace(_rename_calls(trace.calls, first_names), _rename(trace.values, first_names))
+
+    def explain(self, subject: Subject, row: str, operation: Any) -> str | None:
+        other = self._operations[row]
+        if type(other) is not type(operation):
+            return _sides("class", type(operation).__name__, type(other).__name__)
+        ours, theirs = _settings(operation), _settings(other)
+        for key in sorted(ours.keys() & theirs.keys()):
+            if ours[key] != theirs[key]:
+                return _sides(key, repr(ours[key]), repr(theirs[key]))
+        if not self._shares_weights:
+            pairs = zip(
+                getattr(operation, "weights", ()), getattr(other, "weights", ()), strict=False
+            )
+            for first, second in pairs:
+                values = (subject.weights[id(first)], self._backend.read(second))
+                if not np.array_equal(*map(self._backend.to_numpy, values)):
+                    return f"its {first.name} differs between the two models"
+        return None
+
+    def _match(self, subject: Subject, ours: Subject) -> None:
+        first = self._first.in_eager().run(subject, Plan())
+        try:
+            second = self._place.in_eager().run(ours, Plan())
+        except Exception as error:
+            raise UsageError(
+                f"The second model, {self._model.name!r}, doesn't run on the first one's inputs "
+                f"({brief(error)})."
+            ) from error
+        names: dict[str, str] = {}
+        pending = [(ROOT, ROOT)]
+        while pending:
+            one, other = pending.pop()
+            left, right = first.calls[one], second.calls[other]
+            pairs = list(zip(left.children, right.children, strict=False))
+            if _shapes(first, left) != _shapes(second, right) and not pairs:
+                raise _mismatch(first, second, [(one, other)])
+            if len(left.children) == len(right.children):
+                pending += reversed(pairs)
+            elif one == ROOT:
+                raise _mismatch(first, second, pairs)
+            # Otherwise one layer is written in two ways, and is judged as a whole.
+            names[one] = other
+        self._theirs = names
+        self._operations = {name: second.calls[other].operation for name, other in names.items()}
+
+
+def transplant(backend: Backend, subject: Subject, model: Any, shares_weights: bool) -> Subject:
+    """The same call on another model, with its own weights or with the subject's."""
+    if [entry.name for entry in subject.entries] != [ROOT]:
+        raise UsageError(
+            f"The train_step of {subject.model.name!r} doesn't make exactly one call of the "
+            "model, so a second model can't take its place. Use kerasdebug.compare on each part."
+        )
+    (entry,) = subject.entries
+    args, kwargs = entry.arguments.fill([subject.inputs[slot] for slot in entry.input_slots])
+    state = dict(subject.weights)
+    if shares_weights:
+        first, second = subject.model.weights, model.weights
+        if [tuple(w.shape) for w in first] != [tuple(w.shape) for w in second]:
+            raise UsageError(
+                f"The second model, {model.name!r}, can't follow the training: its weights don't "
+                f"have the shapes of those of {subject.model.name!r}. Build it with the same layers."
+            )
+        for ours, theirs in zip(first, second, strict=True):
+            state[id(theirs)] = keras.ops.cast(subject.weights[id(ours)], theirs.dtype)
+    moved = Subject.of(backend, model, {ROOT: (model, args, kwargs)}, state)
+    # The first model's values go along, since on JAX its variables are empty during `fit`.
+    return replace(
+        moved,
+        weights={**subject.weights, **moved.weights},
+        variables={**subject.variables, **moved.variables},
+    )
+
+
+def _shapes(trace: Trace, call: Call) -> list[tuple[int, ...]]:
+    return [tuple(trace.values[slot].shape) for slot in call.slots("out")]
+
+
+def _mismatch(first: Trace, second: Trace, pairs: list[tuple[str, str]]) -> UsageError:
+    def line(trace: Trace, name: str) -> str:
+        call = trace.calls[name]
+        return f"{type(call.operation).__name__} with output {', '.join(map(str, _shapes(trace, call)))}"
+
+    differing = (pair for pair in pairs if line(first, pair[0]) != line(second, pair[1]))
+    counts = [len(trace.calls[ROOT].children) for trace in (first, second)]
+    message = "The two models don't have the same structure"
+    if counts[0] != counts[1]:
+        message += f": the first makes {counts[0]} layer calls and the second {counts[1]}"
+    if pair := next(differing, None):
+        message += (
+            f". They first differ at {pair[0]!r} ({line(first, pair[0])}) and {pair[1]!r} "
+            f"({line(second, pair[1])})"
+        )
+    return UsageError(f"{message}.")
+
+
+def _rename(values: Mapping[Slot, Any], names: Mapping[str, str]) -> dict[Slot, Any]:
+    return {s._replace(row=names[s.row]): value for s, value in values.items() if s.row in names}
+
+
+def _rename_calls(calls: Mapping[str, Call], names: Mapping[str, str]) -> dict[str, Call]:
+    def sources(call: Call) -> dict[Slot, Slot]:
+        known = {slot: source for slot, source in call.sources.items() if source.row in names}
+        return {s: v._replace(row=names[v.row]) for s, v in _rename(known, names).items()}
+
+    return {
+        names[name]: replace(
+            call,
+            name=names[name],
+            parent=None if call.parent is None else names[call.parent],
+            dtypes=_rename(call.dtypes, names),
+            sources=sources(call),
+            children=[names[child] for child in call.children if child in names],
+        )
+        for name, call in calls.items()
+        if name in names
+    }
+
+
+def _sides(what: str, reference: str, target: str) -> str:
+    return f"its {what} is {reference} on the reference and {target} on the target"
+
+
+def _settings(operation: Any) -> dict[str, Any]:
+    try:
+        config = operation.get_config()
+    except NotImplementedError:
+        return {}
+    return {
+        key: value
+        for key, value in config.items()
+        if not key.endswith(_IDLE_SETTINGS) and not isinstance(value, dict)
+    }

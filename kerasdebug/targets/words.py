@@ -1,0 +1,58 @@
+"""Reads a target such as "gpu:1+xla+mixed_bfloat16". Imports no Keras."""
+
+import re
+from dataclasses import dataclass, fields
+
+from kerasdebug.errors import UsageError, nearest
+
+EXECUTIONS = ("eager", "graph", "xla", "compiled")
+PRECISIONS = ("float32", "float64", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
+BACKENDS = ("tensorflow", "jax", "torch")
+RUNTIMES = ("litert", "litert:float16", "litert:dynamic", "litert:int8", "onnx")
+
+_DEVICE = re.compile(r"(cpu|gpu|cuda|tpu|mps|xpu|metal)(?::(\d{1,4}))?")
+_WORDS = {"execution": EXECUTIONS, "precision": PRECISIONS, "backend": BACKENDS + RUNTIMES}
+_MODEL_SUFFIXES = (".keras", ".h5", ".tflite", ".onnx")
+_CHOICES = (
+    "Join with '+' at most one device (cpu, gpu, gpu:1), one execution "
+    f"({', '.join(EXECUTIONS)}) and one precision ({', '.join(PRECISIONS)})."
+)
+
+
+def is_model_path(text: str) -> bool:
+    return text.lower().endswith(_MODEL_SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Words:
+    """The parts of a target. One that was left out is None. A device always has its index."""
+
+    backend: str | None = None
+    device: str | None = None
+    execution: str | None = None
+    precision: str | None = None
+
+    @staticmethod
+    def parse(text: str, argument: str = "target") -> "Words":
+        parts: dict[str, str] = {}
+        for word in (word.strip().lower() for word in text.split("+")):
+            part = next((part for part, words in _WORDS.items() if word in words), None)
+            if device := _DEVICE.fullmatch(word):
+                part, word = "device", f"{device[1].replace('cuda', 'gpu')}:{int(device[2] or 0)}"
+            if part is None:
+                known = ("cpu", "gpu", *EXECUTIONS, *PRECISIONS)
+                problem = f"an unknown word, {word!r} (nearest: {nearest(word, known, 1)})"
+                raise UsageError(
+                    f"{argument}={text!r} has {problem if word else 'an empty word'}. {_CHOICES}"
+                )
+            if parts.setdefault(part, word) != word:
+                raise UsageError(
+                    f"{argument}={text!r} has two {part} words, {parts[part]!r} and {word!r}. "
+                    "Keep one."
+                )
+        return Words(**parts)
+
+    def over(self, defaults: "Words") -> "Words":
+        """Fill in the parts that were left out."""
+        names = (field.name for field in fields(self))
+        return Words(**{name: getattr(self, name) or getattr(defaults, name) for name in names})
