@@ -1,0 +1,86 @@
+"""The timelines below TensorBoard's log directories, shared by all request threads."""
+
+import itertools
+import os
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from kerasdebug.errors import UsageError
+from kerasdebug.events.answer import Answer, conclude
+from kerasdebug.events.overview import Overview
+from kerasdebug.events.timeline import LogReader, Timeline
+from kerasdebug.paths import local_path
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A timeline as it stood at one refresh. A new `revision` tells the page to ask again."""
+
+    timeline: Timeline
+    overview: Overview
+    answer: Answer
+    revision: str
+
+
+class Catalog:
+    """Requests name a timeline that was found here. None of them names a path."""
+
+    def __init__(self, logdir: str, logdir_spec: str = "") -> None:
+        self._readers: list[LogReader] = []
+        self._refused: list[str] = []
+        for prefix, path in {"": logdir}.items() if logdir else _parse_spec(logdir_spec).items():
+            try:
+                self._readers.append(LogReader(local_path(path, "logdir"), prefix))
+            except UsageError as error:
+                self._refused.append(str(error))
+        self._lock = threading.Lock()
+        self._entries: dict[str, Entry] = {}
+
+    @property
+    def has_files(self) -> bool:
+        return any(reader.has_files for reader in self._readers)
+
+    def refresh(self) -> tuple[dict[str, Entry], list[str]]:
+        """Read what is new. Give every timeline by name, and what could not be read."""
+        with self._lock:
+            entries, problems = {}, list(self._refused)
+            for reader in self._readers:
+                reader.refresh()
+                problems += reader.problems
+                for timeline in reader.timelines:
+                    # A folder's name need not be valid Unicode, but it must survive a URL.
+                    name = timeline.name.encode(errors="backslashreplace").decode()
+                    try:
+                        entries[name] = self._entry(name, timeline)
+                    except UsageError as error:
+                        problems.append(f"{name}: {error}")
+            self._entries = entries
+            return entries, problems
+
+    def find(self, name: str) -> Entry:
+        entry = self._entries.get(name) or self.refresh()[0].get(name)
+        if entry is None:
+            raise UsageError(f"There is no timeline {name!r}.")
+        return entry
+
+    def _entry(self, name: str, timeline: Timeline) -> Entry:
+        known = self._entries.get(name)
+        if known is not None and known.timeline is timeline:
+            return known
+        overview = Overview(timeline)
+        return Entry(timeline, overview, conclude(timeline, overview), f"{time.time_ns():x}")
+
+
+def _parse_spec(spec: str) -> dict[str, str]:
+    """Split "name:path,path" as TensorBoard does, and give each path a prefix of its own."""
+    parts = [part for part in spec.split(",") if part]
+    roots: dict[str, str] = {}
+    for part in parts:
+        name, colon, path = part.partition(":")
+        if not colon or path.startswith("//") or os.path.isabs(part):
+            name, path = Path(part).name if len(parts) > 1 else "", part
+        numbered = (f"{name} ({number})" for number in itertools.count(2))
+        roots[next(n for n in itertools.chain([name], numbered) if n not in roots)] = path
+    return roots

@@ -1,0 +1,190 @@
+"""What each data route answers. docs/dashboard.md lists them."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kerasdebug.diff.export import Export
+from kerasdebug.diff.records import Array, Metrics, Side
+from kerasdebug.diff.report import Report
+from kerasdebug.errors import UsageError
+from kerasdebug.events.format import OVERVIEW
+from tensorboard_plugin_kerasdebug import pictures
+from tensorboard_plugin_kerasdebug.catalog import Catalog, Entry
+
+Query = Mapping[str, str]
+Fields = dict[str, Any]
+
+MAX_COLUMNS = 4096
+_PHASES = ("forward", "backward")
+_NO_VERDICT = 255
+
+
+def timelines(catalog: Catalog, query: Query) -> Fields:
+    """Every timeline with its answer, and what could not be read."""
+    entries, problems = catalog.refresh()
+    return {"timelines": [_summary(*item) for item in entries.items()], "problems": problems}
+
+
+def grid(catalog: Catalog, query: Query) -> Fields:
+    """Columns × layers between two steps, with the worst of the checks that share a column."""
+    overview = _entry(catalog, query).overview
+    phase = _choice(query, "phase", _PHASES)
+    metric = _choice(query, "metric", ("ratio", "carried_error"))
+    low, high, count = (_number(query, key) for key in ("low", "high", "columns"))
+    if not (high - low >= 1 and 1 <= count <= MAX_COLUMNS):
+        raise UsageError(f"Ask for a step or more, in 1 to {MAX_COLUMNS} columns.")
+    bounds = overview.columns(low, high, int(count))
+    steps = np.append(overview.steps, _end(overview.steps)).astype(np.float64)
+    return {
+        "phase": phase,
+        "metric": metric,
+        "rows": [{"index": row.index, "name": row.name, "kind": row.kind} for row in overview.rows],
+        "first": steps[bounds[:-1]],
+        "last": steps[bounds[1:] - 1],
+        "next": steps[bounds[1:]],
+        "checks": np.diff(bounds).astype(np.float64),
+        "verdict": _codes(overview.worst(phase, "verdict", bounds)),
+        "value": overview.worst(phase, metric, bounds),
+        "output": {
+            "verdict": _codes(overview.worst("output", "verdict", bounds)),
+            "error": overview.worst("output", "carried_error", bounds),
+        },
+    }
+
+
+def history(catalog: Catalog, query: Query) -> Fields:
+    """One layer's metrics, or the outputs', at every check."""
+    overview = _entry(catalog, query).overview
+    part = _choice(query, "phase", (*_PHASES, "output"))
+    places = {row.name: place for place, row in enumerate(overview.rows)}
+    table = overview.history(part, places.get(query.get("layer", ""), -1))
+    metrics = dict(zip(OVERVIEW, table.T, strict=True))
+    steps = overview.steps.astype(np.float64)
+    return {**metrics, "verdict": _codes(metrics["verdict"]), "steps": steps}
+
+
+def check(catalog: Catalog, query: Query) -> Fields:
+    """Every layer at one step."""
+    step, report = _report(catalog, query)
+    layers = [
+        {**vars(layer), "forward": _metrics(layer.forward), "backward": _metrics(layer.backward)}
+        for layer in report.layers
+    ]
+    return {"step": step, "layers": layers, "output": _metrics(report.output)}
+
+
+def values(catalog: Catalog, query: Query) -> Fields:
+    """One layer's values at one step, or else its pooled difference and the reason."""
+    _, report = _report(catalog, query)
+    phase = _choice(query, "phase", _PHASES)
+    layer = next((row for row in report.layers if row.name == query.get("layer")), None)
+    metrics = getattr(layer, phase, None)
+    if layer is None or metrics is None:
+        return {}
+    if phase == "backward":
+        fields: Fields = {"message": "Gradients are stored as pooled differences only."}
+    elif (found := report.values(layer.index)) is None:
+        fields = {"message": report.why_no_values(layer.index)}
+    else:
+        channel = query.get("channel")
+        chosen = channel if channel in (None, "all") else int(_number(query, "channel"))
+        fields = pictures.describe(found, chosen)
+    pooled = {"size": metrics.difference.shape, "difference": metrics.difference}
+    return {**fields, "pooled": pooled}
+
+
+def selection(catalog: Catalog, query: Query) -> Fields:
+    """What an export would hold and lack, which a download has no way to say."""
+    try:
+        _, export = prepare_export(catalog, query)
+    except UsageError as error:
+        return {"error": str(error)}
+    export.survey()
+    stored = len(export.layers) - len(export.missing)
+    return {"stored": stored, "notes": export.notes()}
+
+
+def prepare_export(catalog: Catalog, query: Query) -> tuple[int, Export]:
+    step, report = _report(catalog, query)
+    return step, Export(report, query.get("index", "0-9"))
+
+
+DATA_ROUTES: tuple[Callable[[Catalog, Query], Fields], ...] = (
+    timelines,
+    grid,
+    history,
+    check,
+    values,
+    selection,
+)
+
+
+def _summary(name: str, entry: Entry) -> Fields:
+    timeline = entry.timeline
+    return {
+        "name": name,
+        "superseded": timeline.superseded,
+        "revision": entry.revision,
+        "checks": len(timeline.steps),
+        "first": timeline.steps[0],
+        "last": timeline.steps[-1],
+        "end": _end(entry.overview.steps),
+        "layers": len(entry.overview.rows),
+        "nesting": max((row.name.count("/") for row in entry.overview.rows), default=0),
+        "backward": entry.overview.has_backward,
+        "target": _side(timeline.target),
+        "reference": _side(timeline.reference),
+        "answer": dataclasses.asdict(entry.answer),
+    }
+
+
+def _side(side: Side) -> Fields:
+    return {**vars(side), "versions": list(side.versions.items())}
+
+
+def _end(steps: Array) -> int:
+    """A check's cell reaches to the next check. The last one gets the usual width."""
+    return int(steps[-1]) + (int(np.median(np.diff(steps))) if len(steps) > 1 else 1)
+
+
+def _codes(verdicts: Array) -> Array:
+    return np.where(np.isnan(verdicts), _NO_VERDICT, verdicts).astype(np.uint8)
+
+
+def _metrics(metrics: Metrics | None) -> Fields | None:
+    if metrics is None:
+        return None
+    fields = {name: value for name, value in vars(metrics).items() if name != "difference"}
+    return {**fields, "ratio": metrics.ratio}
+
+
+def _entry(catalog: Catalog, query: Query) -> Entry:
+    return catalog.find(query.get("run", ""))
+
+
+def _report(catalog: Catalog, query: Query) -> tuple[int, Report]:
+    """Give the check whose cell holds the step, so that a link to any step finds one."""
+    timeline = _entry(catalog, query).timeline
+    step = timeline.steps[max(bisect.bisect(timeline.steps, _number(query, "step")) - 1, 0)]
+    return step, timeline.report(step)
+
+
+def _choice(query: Query, key: str, choices: tuple[str, ...]) -> str:
+    if (value := query.get(key, choices[0])) not in choices:
+        raise UsageError(f"{key}={value!r} must be one of {', '.join(choices)}.")
+    return value
+
+
+def _number(query: Query, key: str) -> float:
+    try:
+        number = float(query.get(key, ""))
+    except ValueError:
+        number = math.nan
+    if not abs(number) <= 2**53:
+        raise UsageError(f"{key}={query.get(key)!r} must be a number, of 2^53 at most.")
+    return number

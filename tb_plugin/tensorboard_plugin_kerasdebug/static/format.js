@@ -1,0 +1,40 @@
+// Numbers and verdicts as text.
+
+// A verdict's code is its place here, as in kerasdebug/events/format.py.
+export const VERDICTS = ["ok", "unchecked", "precision", "wrong", "nonfinite"];
+export const OK = 0;
+export const UNCHECKED = 1;
+
+export const isFault = (code) => code > UNCHECKED && code < VERDICTS.length;
+
+/** Orders cells from best to worst: by verdict, then by value. */
+export function isWorse([code, value], [otherCode, otherValue]) {
+  const [rank, otherRank] = [code, otherCode].map((each) => (each < VERDICTS.length ? each : -1));
+  return rank === otherRank ? (value || 0) > (otherValue || 0) : rank > otherRank;
+}
+
+export const whole = (number) => number.toLocaleString("en-US");
+
+export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+/** An error, where NaN means that it was not measured. */
+export function error(number) {
+  if (Number.isNaN(number)) return "–";
+  if (!Number.isFinite(number)) return "∞";
+  return number === 0 ? "0" : number.toExponential(1).replace("e+", "e");
+}
+
+export function ratio(number) {
+  if (!Number.isFinite(number)) return error(number);
+  return `${number < 10 ? number.toFixed(2) : number < 1e5 ? whole(Math.round(number)) : error(number)}×`;
+}
+
+/** A tensor's element, where NaN is a value like any other. */
+export function value(number, digits = 7) {
+  if (!Number.isFinite(number)) return String(number).replace("Infinity", "Inf");
+  if (Number.isSafeInteger(number) && (digits >= 7 || Math.abs(number) < 1e5))
+    return String(number);
+  const rounded = Number(number.toPrecision(digits));
+  const plain = Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e6;
+  return plain ? String(rounded) : rounded.toExponential().replace("e+", "e");
+}

@@ -1,0 +1,48 @@
+// "Download tensor diff", and what the download holds or lacks.
+
+import {h} from "../dom.js";
+import {count} from "../format.js";
+
+export function downloadView({onIndex, onDownload}) {
+  const button = (format, label, title, kind) =>
+    h(
+      "button",
+      {id: `download-${format}`, class: kind, title, onclick: () => onDownload(format)},
+      label,
+    );
+  return [
+    button("json", "Download tensor diff", "Both sides' values as one JSON list", "primary"),
+    h(
+      "div",
+      {class: "segments", role: "group", "aria-label": "Other formats"},
+      button("zip", ".zip", "A text file for each layer and side, for a diff tool"),
+      button("npz", ".npz", "Arrays for NumPy"),
+    ),
+    h(
+      "label",
+      {},
+      "of layers",
+      h("input", {id: "index", spellcheck: "false", oninput: ({target}) => onIndex(target.value)}),
+    ),
+    h(
+      "small",
+      {},
+      "as in ",
+      h("code", {}, "0-3,9"),
+      ", ",
+      h("code", {}, "faults"),
+      ", or ",
+      h("code", {}, "-1"),
+      " for all",
+    ),
+  ];
+}
+
+export function selectionView(selection, step) {
+  if (!selection) return null;
+  if (selection.error) return h("p", {class: "note error"}, selection.error);
+  return [
+    h("p", {class: "facts"}, `Values of ${count(selection.stored, "layer")} at step ${step}.`),
+    selection.notes.map((note) => h("p", {class: "note"}, note)),
+  ];
+}
