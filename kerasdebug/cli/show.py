@@ -69,7 +69,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(f"No checks in {printable(args.log_dir)}. Train with kerasdebug.DiffCallback().")
     statuses = {answer.status for _, answer in answers}
-    return 1 if "fault" in statuses else 0 if statuses == {"agrees"} else 3
+    # What could not be read may have held a fault.
+    unread = any(line.problems for line in timelines) if args.run else problems
+    return 1 if "fault" in statuses else 0 if statuses == {"agrees"} and not unread else 3
 
 
 def _json(timeline: Timeline, answer: Answer) -> dict[str, Any]:
