@@ -128,7 +128,8 @@ def open_tab(browser: Browser, url: str | None = None, **options: Any) -> Iterat
         route.abort()
 
     def note(message: Any) -> None:
-        if message.type == "error":
+        # Under --path_prefix, TensorBoard's own page asks for its fonts without the prefix.
+        if message.type == "error" and "/font-roboto/" not in message.location["url"]:
             tab.errors.append(f"{message.text} ({message.location['url']})")
 
     context.route(_NOT_LOOPBACK, block)
