@@ -51,6 +51,11 @@ class Export:
                 f"{min(indices)} to {max(indices)}, with {count(len(report.faults), 'fault')}."
             )
 
+    def survey(self) -> None:
+        """Fill `missing` without writing anything."""
+        for _ in self._entries():
+            pass
+
     def notes(self) -> list[str]:
         """Say what the export lacks."""
         notes = []

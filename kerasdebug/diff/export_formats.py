@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import time
 import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -70,12 +69,10 @@ def npy_chunks(array: Array) -> Chunks:
 def zip_chunks(files: Files, *, compress: bool) -> Chunks:
     """The bytes of a zip archive."""
     pipe = _Pipe()
-    with zipfile.ZipFile(pipe, "w") as archive:
+    method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+    with zipfile.ZipFile(pipe, "w", method, compresslevel=1) as archive:
         for name, chunks in files:
-            member = zipfile.ZipInfo(name, time.localtime()[:6])
-            member.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-            member.external_attr = 0o100644 << 16
-            with archive.open(member, "w", force_zip64=True) as file:
+            with archive.open(name, "w", force_zip64=True) as file:
                 for chunk in chunks:
                     file.write(chunk)
                     yield pipe.drain()

@@ -136,6 +136,7 @@ def _summary(name: str, entry: Entry) -> Fields:
         "end": _end(entry.overview.steps),
         "layers": len(entry.overview.rows),
         "nesting": max((row.name.count("/") for row in entry.overview.rows), default=0),
+        "longest_name": max((len(row.name) for row in entry.overview.rows), default=0),
         "backward": entry.overview.has_backward,
         "target": _side(timeline.target),
         "reference": _side(timeline.reference),

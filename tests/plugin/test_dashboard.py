@@ -328,16 +328,18 @@ def test_the_url_gives_the_selection(link, visit, logs):
 def test_an_empty_page_fills_by_itself_and_updates_keep_the_selection(visit, logs):
     tab = visit()
     expect(tab.frame.locator("#empty pre")).to_contain_text("callbacks=[kd.DiffCallback(")
-    timeline = write_log(logs, dict.fromkeys([0, 20, 40], report()))
+    timeline = write_log(logs, dict.fromkeys([0, 20, 40], report({"dense": "unchecked"})))
     expect(tab.frame.locator("#answer")).to_contain_text("agrees")
     tab.settle()
     tab.page.mouse.click(*point(tab, 0.5, 0.3))
     expect_choice(tab, "relu", 20)
+    tab.frame.get_by_text("Unchecked:").click()
     tab.frame.locator("#filter").press_sequentially("l")
     timeline.write(340, report({"l2_norm": "precision"}))
     expect(tab.frame.locator("#answer")).to_have_text(ANSWER)
     expect_choice(tab, "relu", 20)
     expect(tab.frame.locator("#filter")).to_be_focused()
+    expect(tab.frame.locator("#unchecked li")).to_be_visible()
     assert fault_box(tab)[1:] == pytest.approx((1, 1 / 3, 2 / 3), abs=0.03)
 
 

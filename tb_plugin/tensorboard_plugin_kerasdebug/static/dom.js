@@ -33,14 +33,20 @@ export function box(lengths) {
 
 const shown = new WeakMap();
 
-/** Fills an element from `view()`, but only if one of its inputs has changed. Focus survives. */
+/**
+ * Fills an element from `view()`, but only if one of its inputs has changed. A part with an id
+ * keeps its focus, and one marked `data-keep` also stays open and scrolled as it was.
+ */
 export function show(element, inputs, view) {
   const before = shown.get(element);
   if (before?.length === inputs.length && before.every((input, i) => input === inputs[i]))
     return false;
   shown.set(element, inputs);
   const focused = element.contains(document.activeElement) && document.activeElement.id;
+  const parts = [...element.querySelectorAll("[data-keep]")];
+  const kept = parts.map(({id, open, scrollTop}) => ({id, open, scrollTop}));
   element.replaceChildren(...present(view()));
+  for (const part of kept) Object.assign(document.getElementById(part.id) ?? {}, part);
   if (focused) document.getElementById(focused)?.focus({preventScroll: true});
   return true;
 }

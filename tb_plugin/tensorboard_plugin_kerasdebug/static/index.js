@@ -293,6 +293,7 @@ function drawTimelines() {
   const least = Math.min(...shown.map(({first, end, checks}) => (4 * (end - first)) / checks));
   const steps = confine(state.steps ?? extent, extent, least);
   const nesting = Math.max(...shown.map((each) => each.nesting));
+  parts.maps.style.setProperty("--longest-name", Math.max(...shown.map((t) => t.longest_name)));
   const activeMap = () => maps.get(chosen.timeline.name).view;
 
   show(parts.controls, [phase, hasBackward, nesting, state.metric], () =>
@@ -351,11 +352,10 @@ function drawCheck() {
   const width = parts.layer.clientWidth;
   const handlers = {onSelect: select, onMoveStep: moveStep};
 
-  const scroll = parts.table.querySelector(".scroller")?.scrollTop ?? 0;
   const matches = matcher(state, timeline.answer);
   const table = () => check && tableView(check, {phase, layer, matches}, handlers);
   if (show(parts.table, [check, layer, phase, state.filter, state.faultsOnly], table)) {
-    revealSelected(parts.table, scroll, `${timeline.name}\n${layer}`);
+    revealSelected(parts.table, `${timeline.name}\n${layer}`);
   }
 
   if (layer !== null) {

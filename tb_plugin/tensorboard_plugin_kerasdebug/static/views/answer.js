@@ -51,11 +51,11 @@ export function answerView(timeline, {onSelect}) {
           `${whole(answer.checked)} of ${count(timeline.layers, "layer")} checked, `,
           `steps ${timeline.first} to ${timeline.last}.`,
         ),
-        list("Also at fault", others, (fault) => [
+        list("also-at-fault", "Also at fault", others, (fault) => [
           jump(fault, h("code", {}, fault.name)),
           `${phaseOf(fault)} from step ${fault.step}`,
         ]),
-        list("Unchecked", answer.unchecked, (gap) => [
+        list("unchecked", "Unchecked", answer.unchecked, (gap) => [
           jump(gap, h("code", {}, gap.name)),
           phaseOf(gap),
           gap.checks < timeline.checks && ` in ${count(gap.checks, "check")}`,
@@ -68,17 +68,17 @@ export function answerView(timeline, {onSelect}) {
 }
 
 /** A line of names, which opens to say more about each. */
-function list(title, items, describe) {
+function list(id, title, items, describe) {
   if (!items.length) return null;
   const names = [...new Set(items.map(({name}) => name))];
   const more = names.length > LISTED ? ` and ${whole(names.length - LISTED)} more` : "";
   return h(
     "details",
-    {class: "listing", "data-title": title},
+    {id, class: "listing", "data-keep": true},
     h("summary", {}, h("b", {}, `${title}: `), names.slice(0, LISTED).join(", "), more),
     h(
       "ul",
-      {},
+      {id: `${id}-list`, "data-keep": true},
       items.map((item) => h("li", {}, describe(item))),
     ),
   );

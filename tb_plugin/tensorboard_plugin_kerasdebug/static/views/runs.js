@@ -32,5 +32,9 @@ export function runsView(timelines, chosen, shown, {onChoose, onShow}) {
       ),
     );
   };
-  return h("ul", {"aria-label": "Runs and targets"}, timelines.map(item));
+  return h(
+    "ul",
+    {id: "run-list", "data-keep": true, "aria-label": "Runs and targets"},
+    timelines.map(item),
+  );
 }

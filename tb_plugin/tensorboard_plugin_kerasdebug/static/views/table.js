@@ -50,7 +50,7 @@ export function tableView(check, {phase, layer: chosen, matches}, {onSelect}) {
     ),
     h(
       "div",
-      {class: "scroller"},
+      {id: "scroller", "data-keep": true},
       h(
         "table",
         {},
@@ -74,16 +74,14 @@ function meter({ratio, verdict}) {
   return h("span", {class: `meter ${verdict}`, style: `--share:${share}`});
 }
 
-/** Keeps a new table where the old one was scrolled to, unless another layer has been chosen. */
-export function revealSelected(card, scrollTop, choice) {
-  const [scroller, row] = [".scroller", "tr.chosen"].map((selector) =>
+/** Scrolls to the chosen row, once for each choice. */
+export function revealSelected(card, choice) {
+  const [scroller, row] = ["#scroller", "tr.chosen"].map((selector) =>
     card.querySelector(selector),
   );
-  if (!scroller) return;
-  scroller.scrollTop = scrollTop;
   if (!row || card.dataset.choice === choice) return;
   card.dataset.choice = choice;
-  const top = row.offsetTop - scrollTop;
+  const top = row.offsetTop - scroller.scrollTop;
   if (top < row.offsetHeight || top + row.offsetHeight > scroller.clientHeight) {
     scroller.scrollTop = row.offsetTop - scroller.clientHeight / 2;
   }
