@@ -68,6 +68,7 @@ class Tap(keras.callbacks.Callback):
         self._siblings = siblings
         self._backend = load_backend()
         self._observers: list[Observer] = []
+        self._stepped: list[Observer] = []
         self._progress: _Progress | None = None
         self._before_epoch = 0
         self._groups = itertools.count()
@@ -99,6 +100,7 @@ class Tap(keras.callbacks.Callback):
             self._progress = _progress[self._trainer] = self._starting_point()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._follow_up()
         self.is_mid_epoch = batch > 0
         trained = self._before_epoch + batch - self._missing
         due = [observer for observer in self._observers if observer.is_due(trained)]
@@ -110,6 +112,7 @@ class Tap(keras.callbacks.Callback):
         next(self._groups)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._follow_up()
         self.is_mid_epoch = False
         self._before_epoch += next(self._groups) * self._group_size - self._missing
 
@@ -120,6 +123,12 @@ class Tap(keras.callbacks.Callback):
             self._progress.updates_at_end = _updates(self._trainer)
         for observer in self._observers:
             observer.after_fit(self._before_epoch)
+
+    def _follow_up(self) -> None:
+        """Not inside `train_function`, where an exception would lose the state that it returns."""
+        stepped, self._stepped = self._stepped, []
+        for observer in stepped:
+            observer.after_step()
 
     def _may_be_short(self, batch: int) -> bool:
         steps = self.params.get("steps")
@@ -141,11 +150,14 @@ class Tap(keras.callbacks.Callback):
             self._missing += self._group_size - len(pending.batches)
             assert self._progress is not None
             moment = Moment(trained, self._progress.origin, pending.batches[0], pending.state)
-            for observer in due:
-                observer.before_step(moment)
+            try:
+                for observer in due:
+                    observer.before_step(moment)
+            except BaseException:
+                self._backend.abandon_step(self._trainer, pending)
+                raise
             result = original(*pending.arguments)
-            for observer in due:
-                observer.after_step()
+            self._stepped = due
             return result
 
         attributes["train_function"] = tapped

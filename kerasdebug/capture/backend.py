@@ -100,16 +100,26 @@ class Backend(ABC):
     def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
         """Run the model's own `train_step`, raising `StopStep` where it asks for a gradient."""
 
+    def abandon_step(self, model: Any, pending: PendingStep) -> None:  # noqa: B027
+        """Leave the model whole when an opened step is not going to run."""
+
     def training_device(self, model: Any) -> str:
         """Where `fit` runs this model."""
         return self.devices()[0]
 
     def inlined(self) -> AbstractContextManager[Any]:
-        """Run the user's own compiled functions as plain Python."""
+        """Run the user's own compiled functions as plain Python.
+
+        Their traces would otherwise keep our tensors, or write to the real weights.
+        """
         return contextlib.nullcontext()
 
     def build(self, model: Any, run: Callable[[], Any]) -> None:  # noqa: B027
         """Create the weights that `fit` would create in its first step, by way of `run`."""
+
+    def variables_of(self, layer: Any) -> list[Any]:
+        """The variables whose values a pass must be given."""
+        return list(layer.variables)
 
     def read(self, variable: Any) -> Tensor:
         return variable.value

@@ -132,7 +132,7 @@ def _calls_of_step(backend: Backend, model: Any, batch: Any, state: Mapping[int,
         return backend.draw(original, args, kwargs)
 
     layers = tuple(layers_of(model))
-    variables = [*model.variables, *model.metrics_variables]
+    variables = backend.variables_of(model)
     values = [(variable, state[id(variable)]) for variable in variables if id(variable) in state]
     with contextlib.ExitStack() as undo:
         undo.enter_context(backend.isolated(layers))

@@ -1,5 +1,6 @@
 """The JAX backend."""
 
+import builtins
 import contextlib
 import functools
 import itertools
@@ -39,10 +40,10 @@ class _MaskPort(keras.layers.Layer):
 
     def exchange(self, tensor: Tensor, mask: Tensor | None) -> Tensor | None:
         seen: list[Tensor | None] = []
-        vars(self).update(seen=seen, given=mask)
+        self.__dict__.update(seen=seen, given=mask)
         with intercept(keras.layers.Layer, "__call__", None):
             self(tensor)
-        vars(self).update(seen=None, given=None)
+        self.__dict__.update(seen=None, given=None)
         return seen[0]
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -94,9 +95,11 @@ class Jax(Backend):
         return next(name for name, device in self._devices.items() if device in held)
 
     def place(self, value: Tensor, device: str) -> Tensor:
-        if isinstance(value, jax.Array) and value.devices() == {self._devices[device]}:
+        # Always committed, and never sharded by name: either change would trace a pass anew.
+        home = jax.sharding.SingleDeviceSharding(self._devices[device])
+        if isinstance(value, jax.Array) and value.committed and value.sharding == home:
             return value
-        return jax.device_put(value, self._devices[device])
+        return jax.device_put(value, home)
 
     def compile(self, function: FlatFunction, execution: str) -> FlatFunction:
         if jax.config.jax_disable_jit:
@@ -115,7 +118,8 @@ class Jax(Backend):
 
     def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
         try:
-            with jax.debug_infs(True), jax.debug_nans(True):
+            silence = intercept(builtins, "print", lambda *args, **kwargs: None)
+            with silence, jax.debug_infs(True), jax.debug_nans(True):
                 run()
         except Exception as error:
             found = re.search(r"invalid value \(\w+\) encountered in (?:jit\()?(\w+)", str(error))
@@ -139,6 +143,11 @@ class Jax(Backend):
         }
         return PendingStep(_unstack(items[0]) if stacked else items, (state, iter(items)), values)
 
+    def abandon_step(self, model: Any, pending: PendingStep) -> None:
+        # `fit` has emptied the variables, and fills them again only from a step that finished.
+        for variable in itertools.chain(*_state_variables(model)):
+            variable.assign(pending.state[id(variable)])
+
     def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
         def forward_only(original: Any, function: Any, *options: Any, **keywords: Any) -> Any:
             def run(*args: Any, **kwargs: Any) -> None:
@@ -148,11 +157,14 @@ class Jax(Backend):
             return run
 
         values = tuple(
-            [state[id(v)] if id(v) in state else v.value for v in variables]
+            [state[id(v)] if state else v.value for v in variables]
             for variables in _state_variables(model)
         )
         with intercept(jax, "grad", forward_only), intercept(jax, "value_and_grad", forward_only):
             model.train_step(values, batch)
+
+    def variables_of(self, layer: Any) -> list[Any]:
+        return [*layer.variables, *layer.metrics_variables]  # `fit` empties these too.
 
     def _as_array(self, tensor: Tensor) -> Array:
         dense = tensor if isinstance(tensor, jax.Array) else keras.ops.convert_to_numpy(tensor)

@@ -67,8 +67,7 @@ class Subject:
                     inputs[slot.mask] = mask
         owners = [model, *(entry.operation for entry in entries if entry.operation is not model)]
         layers = tuple({id(x): x for owner in owners for x in layers_of(owner)}.values())
-        variables = {id(v): v for owner in owners for v in owner.variables}
-        variables |= {id(v): v for v in getattr(model, "metrics_variables", ()) if id(v) in state}
+        variables = {id(v): v for owner in owners for v in backend.variables_of(owner)}
         weights = {k: state[k] if k in state else backend.read(v) for k, v in variables.items()}
         graphs = [layer for layer in layers if isinstance(layer, keras.Function)]
         members = frozenset(map(id, (*layers, *(op for g in graphs for op in g.operations))))

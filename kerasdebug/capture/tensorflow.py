@@ -25,6 +25,9 @@ _LOOPS = ("while_loop", "cond", "switch_case", "scan", "map_fn", "vectorized_map
 # Stateful operations with equal seeds share one stream, so ours get a seed of their own.
 _OWN_SEED = 0x6B64
 
+_RAW_STATE = (tf.Variable, tf.random.Generator)
+_FUNCTION_TYPE = type(tf.function(lambda: None))
+
 _signature = functools.cache(inspect.signature)
 
 
@@ -98,15 +101,15 @@ class TensorFlow(Backend):
                 undo.callback(variable.assign, tf.identity(variable))
             yield
 
-    @contextlib.contextmanager
-    def inlined(self) -> Iterator[None]:
-        # A user's own tf.function would otherwise keep our tensors, or write to real weights.
-        before = tf.config.functions_run_eagerly()
-        tf.config.run_functions_eagerly(True)
-        try:
-            yield
-        finally:
-            tf.config.run_functions_eagerly(before)
+    def inlined(self) -> AbstractContextManager[Any]:
+        def call(original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # Keras compiles a few operations whose plain kernels are wrong or missing.
+            module = getattr(function.python_function, "__module__", None) or ""
+            if module.startswith(("keras.", "tensorflow.")):
+                return original(function, *args, **kwargs)
+            return function.python_function(*args, **kwargs)
+
+        return intercept(_FUNCTION_TYPE, "__call__", call)
 
     def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
         logger = tf.get_logger()
@@ -176,9 +179,6 @@ class TensorFlow(Backend):
         given = _signature(function).bind(*args, **kwargs).arguments
         x = tf.convert_to_tensor(given["x"])
         return x, given["rate"], lambda other: self.draw(function, (), {**given, "x": other})
-
-
-_RAW_STATE = (tf.Variable, tf.random.Generator)
 
 
 def _short_name(device: str) -> str:

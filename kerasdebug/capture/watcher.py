@@ -143,7 +143,7 @@ class Watcher:
             arguments=Template(None),
             is_graph=_is_graph(operation),
             compute_dtype=compute_dtype,
-            autocast_dtype=compute_dtype if autocasts else None,
+            autocast_dtype=operation.input_dtype if autocasts else None,
         )
 
     def _exchange_inputs(self, call: Call, arguments: Any) -> list[Tensor]:

@@ -26,8 +26,9 @@ class Operands:
         )
 
     def is_same(self, other: "Operands") -> bool:
-        pairs = ((self.tensors, other.tensors), (self.weights, other.weights))
-        return all(ours[key] is theirs[key] for ours, theirs in pairs for key in ours)
+        return all(value is other.tensors[slot] for slot, value in self.tensors.items()) and all(
+            value is other.weights[key] for key, value in self.weights.items()
+        )
 
 
 class Replay:

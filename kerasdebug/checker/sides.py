@@ -11,7 +11,7 @@ from kerasdebug.capture.subject import Subject, layers_of
 from kerasdebug.checker.options import LayerFilter
 from kerasdebug.diff.limits import FORMATS
 from kerasdebug.errors import UsageError, brief
-from kerasdebug.targets.local import LocalTarget, Setup
+from kerasdebug.targets.local import LocalTarget, Setup, computing_layers
 from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.request import REFERENCE_DEFAULTS, Request
 from kerasdebug.targets.second_model import SecondModel
@@ -32,7 +32,7 @@ class Place:
         """Whether both would run `model` in just the same way."""
         if self.model_or(model) is not other.model_or(model):
             return False
-        layers = layers_of(self.model_or(model))
+        layers = computing_layers(self.model_or(model))
         ours, theirs = (
             (setup.device, setup.execution, setup.policies(layers))
             for setup in (self.setup, other.setup)

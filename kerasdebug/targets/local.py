@@ -72,8 +72,7 @@ class LocalTarget:
     @functools.cached_property
     def side(self) -> Side:
         backend, setup = self._backend, self.setup
-        layers = [x for x in layers_of(self._model) if not isinstance(x, _NO_ARITHMETIC)]
-        tally = Counter(setup.policies(layers or [self._model]).values())
+        tally = Counter(setup.policies(computing_layers(self._model)).values())
         # One 16-bit layer says more about a model than any number of float32 ones.
         ranked = sorted(tally, key=lambda name: (name == "float32", -tally[name]))
         precision = setup.precision or (ranked[0] if ranked else "float32")
@@ -125,12 +124,12 @@ class LocalTarget:
     def run(self, subject: Subject, plan: Plan) -> Trace:
         backend, device = self._backend, self.setup.device
         recast = self._recast_for(subject)
+
+        def place(values: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+            return {key: backend.place(value, device) for key, value in values.items()}
+
         with backend.on_device(device), backend.isolated(subject.layers):
-            parts = [
-                {key: backend.place(value, device) for key, value in part.items()}
-                for part in (subject.weights, subject.inputs, plan.feeds)
-            ]
-            weights, inputs, feeds = parts
+            weights, inputs, feeds = map(place, (subject.weights, subject.inputs, plan.feeds))
             for key in recast.variable_dtypes.keys() & weights.keys():
                 weights[key] = keras.ops.cast(weights[key], recast.variable_dtypes[key])
             subject = replace(subject, weights=weights, inputs=inputs)
@@ -177,7 +176,9 @@ class LocalTarget:
         return Trace(compiled.calls, {slot: outputs[at] for slot, at in compiled.positions.items()})
 
     def _compile(self, subject: Subject, plan: Plan) -> _Compiled:
-        keys = [list(part) for part in (subject.weights, subject.inputs, plan.feeds)]
+        keys: list[list[Any]] = [
+            list(part) for part in (subject.weights, subject.inputs, plan.feeds)
+        ]
         # The function outlives this check, and must not keep its tensors alive.
         subject, plan = replace(subject, weights={}, inputs={}), replace(plan, feeds={})
         compiled = _Compiled()
@@ -185,8 +186,8 @@ class LocalTarget:
         def flat_pass(tensors: list[Tensor]) -> list[Tensor]:
             rest = iter(tensors)
             weights, inputs, feeds = ({key: next(rest) for key in part} for part in keys)
-            filled = replace(subject, weights=weights, inputs=inputs)  # type: ignore[arg-type]
-            trace = self._watch(filled, replace(plan, feeds=feeds))  # type: ignore[arg-type]
+            filled = replace(subject, weights=weights, inputs=inputs)
+            trace = self._watch(filled, replace(plan, feeds=feeds))
             distinct = {id(value): value for value in trace.values.values()}
             order = {key: position for position, key in enumerate(distinct)}
             compiled.calls = trace.calls
@@ -197,7 +198,10 @@ class LocalTarget:
         return compiled
 
 
-_NO_ARITHMETIC = (keras.layers.InputLayer, keras.Model)
+def computing_layers(model: Any) -> list[Any]:
+    """The layers whose policy matters: all but those that only wire others together."""
+    wiring = (keras.layers.InputLayer, keras.Function, keras.Sequential)
+    return [layer for layer in layers_of(model) if not isinstance(layer, wiring)]
 
 
 @functools.cache

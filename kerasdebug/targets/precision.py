@@ -10,7 +10,6 @@ import keras
 import numpy as np
 
 from kerasdebug.capture.backend import Backend, dtype_of
-from kerasdebug.capture.entries import declared_inputs
 from kerasdebug.capture.intercept import borrow, intercept
 from kerasdebug.capture.subject import Subject, stateless
 from kerasdebug.diff.limits import FORMATS
@@ -53,17 +52,17 @@ class Recast:
                 if variable.dtype == layer.variable_dtype:
                     self.variable_dtypes[id(variable)] = policy.variable_dtype
                     changes.append((variable, {"_dtype": policy.variable_dtype}))
-        # A Sequential without an Input took its input dtype from the old policy.
-        widest = "float64" if name == "float64" else "float32"
-        for tensor in declared_inputs(layer):
-            if tensor.dtype in FORMATS and FORMATS[tensor.dtype].step > FORMATS[widest].step:
-                changes.append((tensor, {"_dtype": widest}))
+        if isinstance(layer, keras.layers.InputLayer) and layer.dtype in FORMATS:
+            # A Sequential without an Input took its input dtype from the old policy.
+            widest = "float64" if name == "float64" else "float32"
+            if FORMATS[layer.dtype].step > FORMATS[widest].step:
+                changes += [(owner, {"_dtype": widest}) for owner in (layer, layer.output)]
         return changes
 
 
 def _constants_under(backend: Backend, subject: Subject, layer: Any, name: str) -> dict[str, Any]:
     held = {key: value for key, value in vars(layer).items() if _is_constant(value)}
-    if not held or isinstance(layer, keras.Model):
+    if not held or isinstance(layer, keras.Model | keras.layers.InputLayer):
         return {}
     try:
         other = vars(_rebuild(backend, subject, layer, name))

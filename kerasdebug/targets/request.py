@@ -51,7 +51,7 @@ class Request:
             raise UsageError(
                 f"There is no device {words.device!r}. {backend.name} lists: {', '.join(devices)}."
             )
-        if words.execution not in backend.executions:
+        if words.execution is None or words.execution not in backend.executions:
             raise UsageError(
                 f"The {backend.name} backend has no {words.execution!r} execution. It has: "
                 f"{', '.join(backend.executions)}."

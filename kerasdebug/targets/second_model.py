@@ -86,8 +86,8 @@ class SecondModel:
                 getattr(operation, "weights", ()), getattr(other, "weights", ()), strict=False
             )
             for first, second in pairs:
-                values = (subject.weights[id(first)], self._backend.read(second))
-                if not np.array_equal(*map(self._backend.to_numpy, values)):
+                expected = self._backend.to_numpy(subject.weights[id(first)])
+                if not np.array_equal(expected, self._backend.to_numpy(self._backend.read(second))):
                     return f"its {first.name} differs between the two models"
         return None
 
@@ -133,7 +133,7 @@ def transplant(backend: Backend, subject: Subject, model: Any, shares_weights: b
         if [tuple(w.shape) for w in first] != [tuple(w.shape) for w in second]:
             raise UsageError(
                 f"The second model, {model.name!r}, can't follow the training: its weights don't "
-                f"have the shapes of those of {subject.model.name!r}. Build it with the same layers."
+                f"have the shapes of those of {subject.model.name!r}. Give it the same layers."
             )
         for ours, theirs in zip(first, second, strict=True):
             state[id(theirs)] = keras.ops.cast(subject.weights[id(ours)], theirs.dtype)
@@ -153,7 +153,8 @@ def _shapes(trace: Trace, call: Call) -> list[tuple[int, ...]]:
 def _mismatch(first: Trace, second: Trace, pairs: list[tuple[str, str]]) -> UsageError:
     def line(trace: Trace, name: str) -> str:
         call = trace.calls[name]
-        return f"{type(call.operation).__name__} with output {', '.join(map(str, _shapes(trace, call)))}"
+        shapes = ", ".join(map(str, _shapes(trace, call)))
+        return f"{type(call.operation).__name__} with output {shapes}"
 
     differing = (pair for pair in pairs if line(first, pair[0]) != line(second, pair[1]))
     counts = [len(trace.calls[ROOT].children) for trace in (first, second)]

@@ -1,0 +1,61 @@
+# Each target sets up what it needs, in a virtual environment inside the checkout.
+
+PYTHON ?= python3
+PORT ?= 6006
+VENV ?= .venv
+BIN := $(VENV)/bin
+JOBS ?= 2
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) -q
+# The torch release that the tests are run with. pip takes a CPU build where one is offered.
+PINS ?= torch==2.13.0
+
+.PHONY: demo test test-quick test-oldest pytest lint browser benchmarks clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py --log-dir logs/demo
+	@echo "Opening http://127.0.0.1:$(PORT)/#kerasdebug (Ctrl-C ends it)"
+	@$(BIN)/python examples/open_when_ready.py "http://127.0.0.1:$(PORT)/#kerasdebug" &
+	$(BIN)/tensorboard --logdir logs/demo --host 127.0.0.1 --port $(PORT)
+
+test: lint pytest
+
+pytest: $(VENV)/.test browser
+	KERAS_BACKEND=tensorflow $(PYTEST)
+	KERAS_BACKEND=jax $(PYTEST) -m every_backend
+	KERAS_BACKEND=torch $(PYTEST) -m every_backend
+
+test-quick: $(VENV)/.test
+	$(PYTEST) -m "not slow and not browser"
+
+test-oldest:
+	$(MAKE) pytest VENV=.venv-oldest PYTHON=$(or $(OLDEST_PYTHON),python3.10) \
+		PINS="$$(grep -oE '"[a-z0-9-]+>=[0-9.]+"' setup.py | tr -d '"' | sed 's/>=/==/' | xargs)"
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# An installed Chromium, else the system's package, else Playwright's own download.
+browser: $(VENV)/.test
+	@test -n "$$CHROMIUM" || command -v chromium >/dev/null \
+		|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -y -qq chromium; } \
+		|| $(BIN)/playwright install chromium
+
+benchmarks: $(VENV)/.test browser
+	@for script in $$(grep -l __main__ benchmarks/*.py); do \
+		$(BIN)/python -m benchmarks.$$(basename $$script .py) || exit 1; done
+
+clean:
+	rm -rf .venv .venv-oldest build dist *.egg-info .*_cache .hypothesis
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[demo]"
+	touch $@
+
+$(VENV)/.test: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[jax,torch,test,lint]" $(PINS)
+	touch $@

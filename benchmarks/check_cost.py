@@ -1,0 +1,176 @@
+"""What a check and a quiet step cost. Run: python -m benchmarks.check_cost [--models NAME ...]
+
+A check is timed inside `fit`, storage included, and set against plain passes of the same model in
+the same process: one on the reference and one on the target. KERAS_BACKEND chooses the backend.
+The goals are a ratio of at most 4, no new trace, and under 50 µs for a step that is not due.
+"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+import kerasdebug as kd
+
+BACKEND = keras.backend.backend()
+CHECKS = 5
+RNG = np.random.default_rng(0)
+
+
+def mobilenet() -> tuple[Any, Any]:
+    model = keras.applications.MobileNetV2((96, 96, 3), weights=None, classes=10)
+    return model, RNG.standard_normal((16, 96, 96, 3), "float32")
+
+
+def transformer() -> tuple[Any, Any]:
+    ids = keras.Input((128,), dtype="int32")
+    hidden = layers.Embedding(2000, 256)(ids)
+    for _ in range(4):
+        attended = layers.MultiHeadAttention(4, 64, dropout=0.1)(hidden, hidden)
+        hidden = layers.LayerNormalization()(hidden + attended)
+        wide = layers.Dropout(0.1)(layers.Dense(1024, "gelu")(hidden))
+        hidden = layers.LayerNormalization()(hidden + layers.Dense(256)(wide))
+    model = keras.Model(ids, layers.Dense(10)(layers.GlobalAveragePooling1D()(hidden)))
+    return model, RNG.integers(0, 2000, (8, 128)).astype("int32")
+
+
+def lstm() -> tuple[Any, Any]:
+    stack = [layers.LSTM(128, return_sequences=True), layers.LSTM(128), layers.Dense(10)]
+    model = keras.Sequential([keras.Input((64, 32)), *stack])
+    return model, RNG.standard_normal((32, 64, 32), "float32")
+
+
+def dense() -> tuple[Any, Any]:
+    stack = [layers.Dense(128, "relu"), layers.Dense(64), layers.Dense(10)]
+    return keras.Sequential([keras.Input((64,)), *stack]), RNG.standard_normal((64, 64), "float32")
+
+
+MODELS = {build.__name__: build for build in (mobilenet, transformer, lstm, dense)}
+
+
+def median_time(run: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(CHECKS):
+        start = time.perf_counter()
+        keras.ops.convert_to_numpy(run())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def pass_time(build: Callable[[], tuple[Any, Any]], target: str) -> float:
+    """A forward pass with no kerasdebug in it, of a model that was built for the target."""
+    execution, _, precision = target.partition("+")
+    keras.mixed_precision.set_global_policy(precision)
+    model, x = build()
+    keras.mixed_precision.set_global_policy("float32")
+    x = keras.ops.convert_to_tensor(x)
+    if BACKEND == "torch":
+        import torch
+
+        return median_time(torch.no_grad()(lambda: model(x, training=True)))
+    if execution == "eager":
+        return median_time(lambda: model(x, training=True))
+    if BACKEND == "jax":
+        import jax
+
+        state = [
+            [v.value for v in part]
+            for part in (model.trainable_variables, model.non_trainable_variables)
+        ]
+        jitted = jax.jit(lambda state, x: model.stateless_call(*state, x, training=True)[0])
+        return median_time(lambda: jitted(state, x))
+    import tensorflow as tf
+
+    traced = tf.function(lambda x: model(x, training=True), jit_compile=execution == "xla")
+    return median_time(lambda: traced(x))
+
+
+class TimedDiff(kd.DiffCallback):
+    """Times each check, and counts the passes that it traces."""
+
+    def _look(self, step: int, moment: Any) -> None:
+        compile_pass = self._backend.compile
+        self._backend.compile = lambda *args: self.traces.append(step) or compile_pass(*args)
+        start = time.perf_counter()
+        try:
+            super()._look(step, moment)
+        finally:
+            del self._backend.compile
+        self.times.append(time.perf_counter() - start)
+
+
+def check_time(build: Callable[[], tuple[Any, Any]], target: str) -> tuple[float, int, str]:
+    """The median later check, how many passes later checks traced, and the last verdict."""
+    model, x = build()
+    model.compile(keras.optimizers.SGD(1e-4), "mse", run_eagerly=BACKEND == "tensorflow")
+    with tempfile.TemporaryDirectory() as logs, contextlib.redirect_stdout(io.StringIO()):
+        callback = TimedDiff(logs, target=target, every_steps=1)
+        callback.times, callback.traces = [], []
+        y = np.zeros((len(x), 10), "float32")
+        model.fit(x, y, batch_size=len(x), epochs=CHECKS, verbose=0, callbacks=[callback])
+        (timeline,) = kd.read(logs)
+        reports = [timeline.report(step) for step in timeline.steps]
+    verdict = "ok" if all(report.ok for report in reports) else "NOT OK"
+    return statistics.median(callback.times[1:]), sum(step > 0 for step in callback.traces), verdict
+
+
+def quiet_step_cost() -> float:
+    """What our callback adds to the calls that `fit` makes around a step that is not due."""
+    model, x = dense()
+    model.compile("sgd", "mse")
+    steps, costs = 50_000, []
+
+    class Loop(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+            hooks = [
+                (each.on_train_batch_begin, each.on_train_batch_end)
+                for each in running.callbacks
+                if each is not self
+            ]
+            start = time.perf_counter()
+            for batch in range(1, steps + 1):
+                for begin, end in hooks:
+                    begin(batch, logs)
+                    end(batch, logs)
+            costs.append((time.perf_counter() - start) / steps)
+
+    with tempfile.TemporaryDirectory() as logs, contextlib.redirect_stdout(io.StringIO()):
+        ours = kd.DiffCallback(logs, target="mixed_float16", every_secs=3600)
+        running = keras.callbacks.CallbackList([ours, Loop()], model=model)
+        model.history = None
+        model.fit(x, np.zeros((len(x), 10)), verbose=0, callbacks=running)
+    return costs[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    targets = ["eager+mixed_float16", "eager+mixed_bfloat16"]
+    targets += [] if BACKEND == "torch" else ["xla+float32", "xla+mixed_bfloat16"]
+    parser.add_argument("--targets", nargs="+", default=targets)
+    args = parser.parse_args()
+
+    print(f"{BACKEND}: a step that is not due costs {quiet_step_cost() * 1e6:.1f} µs")
+    print("model        target                 reference   target    check  ratio  new traces")
+    for name in args.models:
+        for target in args.targets:
+            keras.utils.set_random_seed(0)
+            passes = [pass_time(MODELS[name], each) for each in ("eager+float32", target)]
+            check, traces, verdict = check_time(MODELS[name], target)
+            times = "".join(f"{seconds * 1e3:7.1f}ms" for seconds in (*passes, check))
+            print(
+                f"{name:12} {target:22} {times} {check / sum(passes):6.2f} {traces:12}  {verdict}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
