@@ -201,6 +201,16 @@ def test_the_switches_show_carried_error_and_gradients(visit, logs):
     assert darkest < min(others)
 
 
+def test_an_infinite_error_is_not_drawn_as_a_number(visit, logs):
+    lost = dataclasses.replace(synthetic.metrics("nonfinite"), carried_error=np.inf)
+    write_log(logs, {0: report(), 1: dataclasses.replace(report(), output=lost)})
+    tab = visit()
+    expect(tab.frame.locator("#answer")).to_contain_text("The outputs differ from step 1")
+    tick = tab.frame.locator(".output").get_by_text("∞").bounding_box()
+    mark = tab.frame.locator(".output .fault-marks").bounding_box()
+    assert tick["y"] < mark["y"] + mark["height"] / 2 < tick["y"] + tick["height"]
+
+
 def test_filter_faults_only_and_folding(visit, logs):
     write_log(logs, {0: report({"a/b/y": "wrong"}, names=NESTED)})
     tab = visit("#kerasdebug&layer=stem")

@@ -14,7 +14,7 @@ export function ticks([low, high], count) {
   const power = 10 ** Math.floor(Math.log10(rough));
   const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const found = [];
-  for (let i = Math.ceil(low / gap); i * gap < high && found.length <= count; i++)
+  for (let i = Math.ceil(low / gap); i * gap <= high && found.length <= count; i++)
     found.push(i * gap + 0);
   return found;
 }

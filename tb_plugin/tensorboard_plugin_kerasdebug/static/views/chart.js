@@ -6,32 +6,35 @@ import {clamp, linear, ticks} from "../scales.js";
 
 const MARK_PITCH = 8;
 
-/** A logarithmic scale over whole decades. Zero lies on its floor, and infinity on its ceiling. */
+/** A logarithmic scale over whole decades. Zero lies on its floor; infinity gets a tick above. */
 export function errorScale(series, [bottom, top], maxTicks) {
-  let [least, most] = [Infinity, 0];
+  let [least, most, infinite] = [Infinity, 0, false];
   for (const values of series) {
     for (const value of values) {
-      if (value > 0 && value < Infinity)
-        [least, most] = [Math.min(least, value), Math.max(most, value)];
+      if (value === Infinity) infinite = true;
+      else if (value > 0) [least, most] = [Math.min(least, value), Math.max(most, value)];
     }
   }
   const high = most ? Math.floor(Math.log10(most)) + 1 : 0;
   const decades = most ? high - Math.floor(Math.log10(least)) : 8;
-  const gap = Math.ceil(decades / (maxTicks - 1));
+  const gap = Math.ceil(decades / (maxTicks - 1 - infinite));
   const low = high - gap * Math.ceil(decades / gap);
-  const position = linear([low, high], [bottom, top]);
-  const scale = (value) => position(clamp(Math.log10(value), low, high));
+  const ceiling = infinite ? high + gap : high;
+  const position = linear([low, ceiling], [bottom, top]);
+  const scale = (value) => position(clamp(Math.log10(value), low, ceiling));
   scale.decades = Array.from({length: (high - low) / gap + 1}, (_, i) => high - i * gap);
+  if (infinite) scale.decades.push(Infinity);
   return scale;
 }
 
 export function errorAxis(y, [left, right]) {
+  const label = (decade) => ({0: "1", Infinity: "∞"})[decade] ?? `1e${decade}`;
   return y.decades.map((decade) =>
     svg(
       "g",
       {class: "axis", transform: `translate(0,${Math.round(y(10 ** decade)) + 0.5})`},
       svg("line", {x1: left, x2: right}),
-      svg("text", {x: left - 6, dy: "0.32em", "text-anchor": "end"}, decade ? `1e${decade}` : "1"),
+      svg("text", {x: left - 6, dy: "0.32em", "text-anchor": "end"}, label(decade)),
     ),
   );
 }
@@ -43,7 +46,7 @@ export function stepAxis(steps, x, top) {
       "g",
       {class: "axis steps", transform: `translate(${Math.round(x(step)) + 0.5},${top})`},
       svg("line", {y2: 4}),
-      svg("text", {y: 16, "text-anchor": "middle"}, step),
+      svg("text", {y: 16, "text-anchor": x(steps[1]) - x(step) < 12 ? "end" : "middle"}, step),
     ),
   );
 }

@@ -8,7 +8,7 @@ import {statusIcon} from "./answer.js";
 import {paintCells} from "./cells.js";
 import {errorAxis, errorScale, faultMarks, line, stepAxis} from "./chart.js";
 
-const OUTPUT_HEIGHT = 64;
+const OUTPUT_HEIGHT = 68;
 const AXIS_HEIGHT = 22;
 const ROW_HEIGHT = 30;
 const STACKED_ROW_HEIGHT = 20;
@@ -247,7 +247,7 @@ export class HeatMap {
   #outputChart(x, width) {
     const {grid} = this.#props;
     const {error, verdict} = grid.output;
-    const y = errorScale([error], [OUTPUT_HEIGHT - 10, 6], 3);
+    const y = errorScale([error], [OUTPUT_HEIGHT - 14, 6], 3);
     const xs = grid.first.map((first, column) =>
       clamp(x((first + grid.next[column]) / 2), 0, width),
     );

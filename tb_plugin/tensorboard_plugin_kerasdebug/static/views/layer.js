@@ -24,10 +24,11 @@ export function layerHeader(check, name, phase, {onMoveStep}) {
       {id: `step-by${by}`, title, "aria-label": title, onclick: () => onMoveStep(by)},
       glyph,
     );
+  const breakable = name.split(/(?<=\/)/).map((part) => [part, h("wbr", {})]);
   const heading = h(
     "div",
     {class: "heading"},
-    h("h2", {}, h("code", {id: "layer-name"}, name)),
+    h("h2", {}, h("code", {id: "layer-name"}, breakable)),
     metrics && badge(metrics.verdict),
     h(
       "div",
