@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,6 +20,8 @@ from kerasdebug.errors import UsageError
 Function = Callable[..., Any]
 FlatFunction = Callable[[list[Tensor]], list[Tensor]]
 Attributes = Sequence[tuple[Any, str]]
+
+_SMALL_TENSOR = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -128,9 +131,14 @@ class Backend(ABC):
         """The values, without a copy where possible. 16-bit floats are widened to float32."""
         if isinstance(tensor, np.ndarray):
             return tensor
-        if dtype_of(tensor) in ("float16", "bfloat16"):
-            tensor = keras.ops.cast(tensor, "float32")
-        return self._as_array(tensor)
+        is_half = dtype_of(tensor) in ("float16", "bfloat16")
+        return self._widened(tensor) if is_half else self._as_array(tensor)
+
+    def _widened(self, tensor: Tensor) -> Array:
+        # NumPy converts slowly, but starts at once.
+        if math.prod(size or 1 for size in tensor.shape) < _SMALL_TENSOR:
+            return self._as_array(tensor).astype(np.float32)
+        return self._as_array(keras.ops.cast(tensor, "float32"))
 
     @abstractmethod
     def _as_array(self, tensor: Tensor) -> Array: ...

@@ -1,6 +1,6 @@
 """What goes into one pass through a model, and what comes out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -45,13 +45,25 @@ class Template:
             tensors.append(leaf)
             return _Hole(len(tensors) - 1)
 
-        return Template(keras.tree.map_structure(take, nest)), tensors
+        return Template(_map(take, nest)), tensors
 
     def fill(self, tensors: list[Tensor]) -> Any:
         def put(leaf: Any) -> Any:
             return tensors[leaf.position] if isinstance(leaf, _Hole) else leaf
 
-        return keras.tree.map_structure(put, self.nest)
+        return _map(put, self.nest)
+
+
+def _map(change: Callable[[Any], Any], nest: Any) -> Any:
+    """`keras.tree.map_structure`, but quick for the plain nests that nearly every call has."""
+    if type(nest) in (tuple, list):
+        return type(nest)([_map(change, item) for item in nest])
+    if type(nest) is dict:
+        changed = {key: _map(change, nest[key]) for key in sorted(nest, key=str)}
+        return {key: changed[key] for key in nest}
+    if isinstance(nest, Collection) and not hasattr(nest, "dtype") and not isinstance(nest, str):
+        return keras.tree.map_structure(change, nest)
+    return change(nest)
 
 
 @dataclass

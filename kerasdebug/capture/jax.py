@@ -95,9 +95,8 @@ class Jax(Backend):
         return next(name for name, device in self._devices.items() if device in held)
 
     def place(self, value: Tensor, device: str) -> Tensor:
-        # Always committed, and never sharded by name: either change would trace a pass anew.
-        home = jax.sharding.SingleDeviceSharding(self._devices[device])
-        if isinstance(value, jax.Array) and value.committed and value.sharding == home:
+        home = self._devices[device]
+        if isinstance(value, jax.Array) and value.sharding.device_set == {home}:
             return value
         return jax.device_put(value, home)
 
@@ -107,8 +106,16 @@ class Jax(Backend):
                 "'xla' would compile nothing, because jax_disable_jit is on. Switch it off, or "
                 "choose an 'eager' target."
             )
-        compiled: FlatFunction = jax.jit(function)
-        return compiled
+        compiled = None
+
+        def run(tensors: list[Tensor]) -> list[Tensor]:
+            nonlocal compiled
+            if compiled is None:
+                # Ahead of time: jit compiles again when weights become committed to their device.
+                compiled = jax.jit(function).lower(tensors).compile()
+            return list(compiled(tensors))
+
+        return run
 
     def current_scope(self) -> Any:
         return _trace_state("flax")  # The argument is required by old versions, and ignored.

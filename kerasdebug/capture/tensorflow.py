@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -112,18 +111,24 @@ class TensorFlow(Backend):
         return intercept(_FUNCTION_TYPE, "__call__", call)
 
     def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
-        logger = tf.get_logger()
-        was_disabled, logger.disabled = logger.disabled, True
-        tf.debugging.enable_check_numerics()
+        # The public tf.debugging.enable_check_numerics is built on these, but prints whole tensors.
+        from tensorflow.python.framework import op_callbacks
+
+        found: list[str] = []
+
+        def note(op_type: Any, inputs: Any, attributes: Any, outputs: Any, **context: Any) -> None:
+            if not found and context.get("graph") is None:
+                floats = [output.numpy() for output in outputs if output.dtype.is_floating]
+                if not all(np.isfinite(values).all() for values in floats):
+                    found.append(tf.compat.as_str(op_type))
+
+        op_callbacks.add_op_callback(note)
         try:
-            run()
-        except Exception as error:
-            found = re.search(r'Infinity or NaN in output \d+ of [\w -]+ op "(\w+)"', str(error))
-            return found and found[1]
+            with contextlib.suppress(Exception):
+                run()
         finally:
-            tf.debugging.disable_check_numerics()
-            logger.disabled = was_disabled
-        return None
+            op_callbacks.remove_op_callback(note)
+        return next(iter(found), None)
 
     def training_device(self, model: Any) -> str:
         if getattr(model, "_distribute_strategy", None):
@@ -164,7 +169,7 @@ class TensorFlow(Backend):
     def _as_array(self, tensor: Tensor) -> Array:
         if not isinstance(tensor, tf.Tensor):
             return np.asarray(keras.ops.convert_to_numpy(tensor))
-        shares_memory = tensor.dtype.is_floating and "CPU" in tensor.backing_device
+        shares_memory = tensor.dtype in (tf.float32, tf.float64) and "CPU" in tensor.backing_device
         return np.asarray(memoryview(tensor) if shares_memory else tensor.numpy())
 
     def draw(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor:

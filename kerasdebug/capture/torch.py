@@ -146,6 +146,9 @@ class Torch(Backend):
     def read(self, variable: Any) -> Tensor:
         return self.snapshot(variable.value)
 
+    def _widened(self, tensor: Tensor) -> Array:
+        return self._as_array(tensor.float())
+
     def _as_array(self, tensor: Tensor) -> Array:
         return np.asarray(tensor.numpy(force=True))
 

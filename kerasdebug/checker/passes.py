@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Passes:
     reference: Target
     target: Target
     expected: Trace
+    _formats: dict[str, NumberFormat] = field(default_factory=dict)
 
     @functools.cached_property
     def own(self) -> Trace:
@@ -63,6 +64,11 @@ class Passes:
 
     def number_format(self, name: str) -> NumberFormat:
         """The coarser side's real compute type for a row."""
+        if name not in self._formats:
+            self._formats[name] = self._find_format(name)
+        return self._formats[name]
+
+    def _find_format(self, name: str) -> NumberFormat:
         dtypes: list[str | None] = []
         for trace, side in ((self.expected, self.reference), (self.own, self.target)):
             call = trace.calls[name]
