@@ -57,5 +57,5 @@ $(VENV)/.demo: setup.py | $(BIN)/python
 	touch $@
 
 $(VENV)/.test: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[jax,torch,test,lint]" $(PINS)
+	$(BIN)/python -m pip install -q -e ".[jax,torch,onnx,litert,test,lint]" $(PINS)
 	touch $@

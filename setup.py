@@ -32,6 +32,8 @@ setup(
     extras_require={
         "jax": ["jax>=0.4.38"],
         "torch": ["torch>=2.6.0"],
+        "onnx": ["onnx>=1.17.0"],
+        "litert": ["ai-edge-litert>=1.2.0"],
         "demo": ["scikit-learn"],
         "test": ["build", "hypothesis", "playwright", "pytest", "pytest-xdist", "scikit-learn"],
         "lint": ["mypy", "ruff"],

@@ -1,5 +1,6 @@
 """Runs the checks of one model on one target, and puts each into a report."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -7,8 +8,10 @@ import numpy as np
 
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Tensor, Trace
+from kerasdebug.capture.structure import RowLine, lines_of, root_computes
 from kerasdebug.capture.subject import Subject
 from kerasdebug.capture.watcher import interceptions
+from kerasdebug.capture.wiring import untangled
 from kerasdebug.checker import sides as setting_up
 from kerasdebug.checker.options import Options
 from kerasdebug.checker.outputs import OutputJudge, output_slots
@@ -48,6 +51,7 @@ class Checker:
         self._options = options
         self._outputs = OutputJudge(self.sides.probe, options.tolerance)
         self._is_first = True
+        self._lines: dict[str, RowLine] = {}
 
     def check(self, subject: Subject) -> Report:
         with interceptions(self._backend):
@@ -83,11 +87,14 @@ class Checker:
         has_faults = any(outcome.judgement.verdict in FAULTS for outcome in outcomes.values())
         output = self._outputs.judge(passes, untouched, carried, feeds, has_faults)
 
+        if list(self._lines) != list(calls):
+            run = functools.partial(self.sides.reference.in_eager().run, subject)
+            self._lines = lines_of(untangled(self._backend, run, passes.expected))
         rows, slots = [], {}
         numbered = [name for name in calls if name != ROOT or _root_is_a_row(calls, outcomes)]
         for index, name in enumerate(numbered):
             if name in outcomes:
-                rows.append(_row(passes, carried, index, name, outcomes[name]))
+                rows.append(_row(passes, carried, index, name, outcomes[name], self._lines[name]))
                 slots[index] = (name, outcomes[name].slot)
 
         def values(index: int) -> LayerValues | None:
@@ -124,15 +131,12 @@ def _root_is_a_row(calls: Mapping[str, Call], outcomes: Mapping[str, Outcome]) -
         return False
     if ROOT in outcomes and outcomes[ROOT].judgement.verdict != "ok":
         return True
-    computes = any(
-        slot not in calls[child].sources
-        for child in root.children
-        for slot in calls[child].slots("in")
-    )
-    return computes or not root.children or any(s not in root.sources for s in root.slots("out"))
+    return root_computes(calls)
 
 
-def _row(passes: Passes, carried: Trace, index: int, name: str, outcome: Outcome) -> LayerDiff:
+def _row(
+    passes: Passes, carried: Trace, index: int, name: str, outcome: Outcome, line: RowLine
+) -> LayerDiff:
     call, to_numpy = passes.expected.calls[name], passes.backend.to_numpy
     outputs = call.slots("out")
     carried_errors = [
@@ -151,6 +155,8 @@ def _row(passes: Passes, carried: Trace, index: int, name: str, outcome: Outcome
         forward=_metrics(passes, outcome, max(carried_errors, default=math.nan)),
         shape=() if tensor is None else tuple(int(size or 0) for size in tensor.shape),
         dtype=theirs.dtypes.get(slot, "bool") if slot and theirs else "",
+        line=line.text,
+        inputs=line.inputs,
     )
 
 

@@ -10,12 +10,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from kerasdebug.cli import compare, export, show
+from kerasdebug.cli import compare, describe, export, show
 from kerasdebug.diff.render import printable
 from kerasdebug.errors import UsageError
 from kerasdebug.version import __version__
 
-COMMANDS = (compare, show, export)
+COMMANDS = (compare, show, export, describe)
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130

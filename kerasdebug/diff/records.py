@@ -93,6 +93,8 @@ class LayerDiff:
         backward: The metrics of its gradients, or None when they were not compared.
         shape: The shape of its worst output.
         dtype: That output's dtype on the target.
+        line: Its line as `describe` writes it, on the reference at the first check.
+        inputs: The names of the rows that feed it.
     """
 
     index: int
@@ -103,6 +105,8 @@ class LayerDiff:
     backward: Metrics | None = None
     shape: tuple[int, ...] = ()
     dtype: str = ""
+    line: str = ""
+    inputs: tuple[str, ...] = ()
 
     @property
     def phase(self) -> Phase:

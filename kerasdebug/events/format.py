@@ -54,6 +54,8 @@ class Row:
     parent: str | None
     shape: tuple[int, ...]
     dtype: str
+    line: str
+    inputs: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +89,7 @@ def make_header(report: Report, tensors: str) -> tuple[Header, str]:
             [int(row.index), row.name, row.kind, row.parent, [*map(int, row.shape)], row.dtype]
             for row in report.layers
         ],
+        "graph": [[row.line, row.inputs] for row in report.layers],
     }
     text = _dumps(fields)
     return _decode_header(text.encode()), text
@@ -151,7 +154,19 @@ class StoredCheck:
                 shape, dtype = details["shapes"].get(str(place), (row.shape, row.dtype))
                 backward = parts.get("backward", {}).get(place)
                 metrics = parts["forward"][place], backward
-                layers.append(LayerDiff(*_identity(row), *metrics, _shape(shape), str(dtype)))
+                layers.append(
+                    LayerDiff(
+                        row.index,
+                        row.name,
+                        row.kind,
+                        row.parent,
+                        *metrics,
+                        _shape(shape),
+                        str(dtype),
+                        row.line,
+                        row.inputs,
+                    )
+                )
             return layers, parts["output"][0], dict(details["tensors"])
 
     def _parts(self) -> list[str]:
@@ -228,12 +243,17 @@ def _decode_header(text: bytes) -> Header:
             f"it has format version {fields['version']}, and this release reads up to {VERSION}. "
             "Upgrade kerasdebug to read it"
         )
-    rows = tuple(
-        Row(int(i), str(name), str(kind), parent and str(parent), _shape(shape), str(dtype))
-        for i, name, kind, parent, shape, dtype, *_ in fields["layers"]
-    )
+    graph = fields.get("graph") or [("", ())] * len(fields["layers"])
+    rows = tuple(map(_row, fields["layers"], graph))
     sides = _side(fields["reference"]), _side(fields["target"])
     return Header(zlib.crc32(text), *sides, rows, str(fields["tensors"]))
+
+
+def _row(layer: Sequence[Any], wiring: Sequence[Any]) -> Row:
+    index, name, kind, parent, shape, dtype, *_ = layer
+    line, inputs, *_ = wiring
+    identity = int(index), str(name), str(kind), parent and str(parent)
+    return Row(*identity, _shape(shape), str(dtype), str(line), tuple(map(str, inputs)))
 
 
 def _side_fields(side: Side) -> dict[str, Any]:

@@ -10,13 +10,19 @@ import numpy as np
 
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Trace
+from kerasdebug.capture.structure import structure_of
 from kerasdebug.capture.subject import Subject
+from kerasdebug.capture.wiring import links_of, untangled
 from kerasdebug.diff.records import Side
 from kerasdebug.errors import UsageError, brief
+from kerasdebug.structure.differences import differences
+from kerasdebug.structure.matching import match
+from kerasdebug.structure.structure import Structure
 from kerasdebug.targets.local import LocalTarget
 
 # Config entries that can't change what a built layer computes.
 _IDLE_SETTINGS = ("name", "dtype", "seed", "_initializer", "_regularizer", "_constraint")
+_SHOWN_DIFFERENCES = 12
 
 
 class SecondModel:
@@ -92,30 +98,42 @@ class SecondModel:
         return None
 
     def _match(self, subject: Subject, ours: Subject) -> None:
-        first = self._first.in_eager().run(subject, Plan())
+        first, first_graph = self._observe(self._first, subject)
         try:
-            second = self._place.in_eager().run(ours, Plan())
+            second, second_graph = self._observe(self._place, ours)
         except Exception as error:
             raise UsageError(
                 f"The second model, {self._model.name!r}, doesn't run on the first one's inputs "
                 f"({brief(error)})."
             ) from error
+        counterparts = {
+            first_graph.nodes[one].name: second_graph.nodes[other].name
+            for one, other in match(first_graph, second_graph).items()
+        }
         names: dict[str, str] = {}
         pending = [(ROOT, ROOT)]
         while pending:
             one, other = pending.pop()
             left, right = first.calls[one], second.calls[other]
-            pairs = list(zip(left.children, right.children, strict=False))
+            pairs = [
+                (child, counterparts[child]) for child in left.children if child in counterparts
+            ]
             if _shapes(first, left) != _shapes(second, right) and not pairs:
-                raise _mismatch(first, second, [(one, other)])
-            if len(left.children) == len(right.children):
+                raise _mismatch(first, second, (one, other), (first_graph, second_graph))
+            if len(left.children) == len(right.children) == len(pairs):
                 pending += reversed(pairs)
             elif one == ROOT:
-                raise _mismatch(first, second, pairs)
+                raise _mismatch(first, second, None, (first_graph, second_graph))
             # Otherwise one layer is written in two ways, and is judged as a whole.
             names[one] = other
         self._theirs = names
         self._operations = {name: second.calls[other].operation for name, other in names.items()}
+
+    def _observe(self, place: LocalTarget, subject: Subject) -> tuple[Trace, Structure]:
+        run = functools.partial(place.in_eager().run, subject)
+        trace = untangled(self._backend, run, run(Plan()))
+        links, _ = links_of(self._backend, run, trace)
+        return trace, structure_of(trace, links, root=False)
 
 
 def transplant(backend: Backend, subject: Subject, model: Any, shares_weights: bool) -> Subject:
@@ -150,23 +168,27 @@ def _shapes(trace: Trace, call: Call) -> list[tuple[int, ...]]:
     return [tuple(trace.values[slot].shape) for slot in call.slots("out")]
 
 
-def _mismatch(first: Trace, second: Trace, pairs: list[tuple[str, str]]) -> UsageError:
+def _mismatch(
+    first: Trace, second: Trace, pair: tuple[str, str] | None, graphs: tuple[Structure, Structure]
+) -> UsageError:
     def line(trace: Trace, name: str) -> str:
         call = trace.calls[name]
         shapes = ", ".join(map(str, _shapes(trace, call)))
         return f"{type(call.operation).__name__} with output {shapes}"
 
-    differing = (pair for pair in pairs if line(first, pair[0]) != line(second, pair[1]))
     counts = [len(trace.calls[ROOT].children) for trace in (first, second)]
     message = "The two models don't have the same structure"
     if counts[0] != counts[1]:
         message += f": the first makes {counts[0]} layer calls and the second {counts[1]}"
-    if pair := next(differing, None):
+    if pair:
         message += (
             f". They first differ at {pair[0]!r} ({line(first, pair[0])}) and {pair[1]!r} "
             f"({line(second, pair[1])})"
         )
-    return UsageError(f"{message}.")
+    found = [difference.text for difference in differences(*graphs)]
+    if len(found) > _SHOWN_DIFFERENCES:
+        found[_SHOWN_DIFFERENCES:] = [f"and {len(found) - _SHOWN_DIFFERENCES:,} more"]
+    return UsageError("\n".join([f"{message}.", *found]))
 
 
 def _rename(values: Mapping[Slot, Any], names: Mapping[str, str]) -> dict[Slot, Any]:

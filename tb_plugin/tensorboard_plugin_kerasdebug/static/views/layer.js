@@ -1,9 +1,10 @@
-// The chosen layer: its verdict at the chosen step, and its error over time.
+// The chosen layer: its verdict and its neighbours at the chosen step, and its error over time.
 
 import {h, hideTooltip, pointer, showTooltip, svg} from "../dom.js";
 import * as format from "../format.js";
 import {floorIndex, linear} from "../scales.js";
 import {errorAxis, errorScale, faultMarks, line, stepAxis} from "./chart.js";
+import {neighboursView} from "./neighbours.js";
 import {badge} from "./table.js";
 
 const HEIGHT = 132;
@@ -15,7 +16,7 @@ const TESTS = {
   element_ratio: "Worst element",
 };
 
-export function layerHeader(check, name, phase, {onMoveStep}) {
+export function layerHeader(check, name, phase, {onMoveStep, onSelect}) {
   const layer = check.layers.find((each) => each.name === name);
   const metrics = layer?.[phase];
   const move = (by, glyph, title) =>
@@ -60,6 +61,7 @@ export function layerHeader(check, name, phase, {onMoveStep}) {
     h("p", {class: "facts"}, facts.filter(Boolean).join(" · ")),
     metrics.cause && h("p", {class: "cause"}, metrics.cause),
     !Number.isNaN(metrics.ratio) && h("dl", {class: "tests"}, Object.entries(TESTS).map(test)),
+    neighboursView(check, layer, phase, {onSelect}),
   ];
 }
 
