@@ -14,20 +14,28 @@ from kerasdebug.version import __version__
 
 if TYPE_CHECKING:
     from kerasdebug.callbacks.diff import DiffCallback
+    from kerasdebug.callbacks.summary import SummaryCallback
     from kerasdebug.checker.compare import compare
+    from kerasdebug.describing.describe import describe
     from kerasdebug.diff.records import LayerDiff
     from kerasdebug.diff.report import Report
     from kerasdebug.events.timeline import Timeline, read
+    from kerasdebug.structure.structure import Structure
+    from kerasdebug.summaries.writer import SummaryWriter
 
 __all__ = [
     "DiffCallback",
     "KerasDebugWarning",
     "LayerDiff",
     "Report",
+    "Structure",
+    "SummaryCallback",
+    "SummaryWriter",
     "Timeline",
     "UsageError",
     "__version__",
     "compare",
+    "describe",
     "read",
 ]
 
@@ -36,8 +44,12 @@ _MODULES = {
     "DiffCallback": "callbacks.diff",
     "LayerDiff": "diff.records",
     "Report": "diff.report",
+    "SummaryCallback": "callbacks.summary",
+    "SummaryWriter": "summaries.writer",
+    "Structure": "structure.structure",
     "Timeline": "events.timeline",
     "compare": "checker.compare",
+    "describe": "describing.describe",
     "read": "events.timeline",
 }
 

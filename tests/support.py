@@ -22,6 +22,17 @@ def only_on(*backends):
     return pytest.mark.skipif(BACKEND not in backends, reason=f"needs {' or '.join(backends)}")
 
 
+def _takes_groups():
+    try:
+        keras.Sequential().compile(steps_per_execution=2)
+    except ValueError:
+        return False
+    return True
+
+
+needs_groups = pytest.mark.skipif(not _takes_groups(), reason="older Keras has none on torch")
+
+
 def normal(*shape, scale=1.0, seed=1):
     return (scale * np.random.default_rng(seed).standard_normal(shape)).astype("float32")
 

@@ -112,7 +112,7 @@ class TwoPart(keras.Model):
         with tf.GradientTape() as tape:
             loss = self.error(*data)
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
-        return {"error": loss}
+        return {"loss": loss}
 
     def torch_step(self, data):
         import torch
@@ -123,7 +123,7 @@ class TwoPart(keras.Model):
         with torch.no_grad():
             weights = self.trainable_weights
             self.optimizer.apply([weight.value.grad for weight in weights], weights)
-        return {"error": loss.detach()}
+        return {"loss": loss.detach()}
 
     def jax_step(self, state, data):
         import jax
@@ -138,12 +138,95 @@ class TwoPart(keras.Model):
 
         (loss, others), gradients = jax.value_and_grad(loss_of, has_aux=True)(trainable)
         trainable, optimizer = self.optimizer.stateless_apply(optimizer, gradients, trainable)
-        return {"error": loss}, (trainable, others, optimizer, metrics)
+        return {"loss": loss}, (trainable, others, optimizer, metrics)
 
 
 def custom_step():
     return TwoPart(), normal(EXAMPLES, 6, scale=1e5), Y, None
 
 
+class Gan(keras.Model):
+    """Two optimizers. The maker's step meets the critic as its own step has just left it."""
+
+    def __init__(self, make_optimizer):
+        super().__init__()
+        self.maker, self.critic = layers.Dense(6, name="maker"), layers.Dense(1, name="critic")
+        self.maker.build((None, 3))
+        self.critic.build((None, 6))
+        self.seeds = keras.random.SeedGenerator(3)
+        self.make_optimizer = make_optimizer
+        self.built = True
+
+    def compile(self, *args, **kwargs):
+        super().compile(**kwargs)
+        self.optimizers = {"critic": self.make_optimizer(), "maker": self.make_optimizer()}
+        if BACKEND == "jax":  # All that its step changes must be in the state.
+            for name, optimizer in self.optimizers.items():
+                optimizer.build(getattr(self, name).trainable_variables)
+            self.held = [v for each in self.optimizers.values() for v in each.variables]
+            for variable in self.held:
+                self._non_trainable_variables.append(variable)
+
+    def loss_of(self, name, x):
+        made = self.maker(keras.random.normal((ops.shape(x)[0], 3), seed=self.seeds))
+        if name == "maker":
+            return ops.mean(ops.softplus(-self.critic(made)))
+        return ops.mean(ops.softplus(self.critic(made)) + ops.softplus(-self.critic(x)))
+
+    def train_step(self, *arguments):
+        if BACKEND == "jax":
+            return self.jax_step(*arguments)
+        logs = {}
+        for name, optimizer in self.optimizers.items():
+            variables = getattr(self, name).trainable_variables
+            if BACKEND == "tensorflow":
+                import tensorflow as tf
+
+                with tf.GradientTape() as tape:
+                    loss = self.loss_of(name, arguments[0][0])
+                optimizer.apply_gradients(
+                    zip(tape.gradient(loss, variables), variables, strict=True)
+                )
+            else:
+                import torch
+
+                self.zero_grad()
+                loss = self.loss_of(name, arguments[0][0])
+                loss.backward()
+                with torch.no_grad():
+                    optimizer.apply([variable.value.grad for variable in variables], variables)
+            logs[f"{name}_loss"] = ops.stop_gradient(loss)
+        return logs
+
+    def jax_step(self, state, data):
+        import jax
+
+        groups = (self.trainable_variables, self.non_trainable_variables)
+        variables = [*groups[0], *groups[1]]
+        values, logs = dict(zip(map(id, variables), [*state[0], *state[1]], strict=True)), {}
+        for name, optimizer in self.optimizers.items():
+            own = [id(variable) for variable in getattr(self, name).trainable_variables]
+
+            def loss_of(weights, name=name, own=own, values=values):
+                current = {**values, **dict(zip(own, weights, strict=True))}
+                with keras.StatelessScope([(v, current[id(v)]) for v in variables]) as scope:
+                    loss = self.loss_of(name, data[0])
+                return loss, scope.get_current_value(self.seeds.state)
+
+            weights = [values[key] for key in own]
+            (loss, seeds), gradients = jax.value_and_grad(loss_of, has_aux=True)(weights)
+            slots = [id(variable) for variable in optimizer.variables]
+            weights, new = optimizer.stateless_apply([values[k] for k in slots], gradients, weights)
+            values |= zip(
+                [*own, *slots, id(self.seeds.state)], [*weights, *new, seeds], strict=True
+            )
+            logs[f"{name}_loss"] = loss
+        return logs, (*([values[id(v)] for v in group] for group in groups), *state[2:])
+
+
+def gan():
+    return Gan(lambda: keras.optimizers.Adam(0.01)), normal(EXAMPLES, 6), Y, None
+
+
 CALLABLE = [sequential, unbuilt, already_mixed, subclassed, branching, recurrent, attention]
-ALL = [*CALLABLE, custom_step]
+ALL = [*CALLABLE, custom_step, gan]

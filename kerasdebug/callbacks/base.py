@@ -10,12 +10,16 @@ from typing import Any
 
 import keras
 
+from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks import terminal
-from kerasdebug.callbacks.schedule import Schedule, whole_number
+from kerasdebug.callbacks.schedule import Schedule
 from kerasdebug.callbacks.tap import Moment, Tap
 from kerasdebug.checker.sides import ReferenceFailed
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 from kerasdebug.events.folders import prepare_log_dir
+
+# What fails this often in a row is given up, since each try may compile for minutes.
+MAX_FAILURES = 3
 
 
 class WatchingCallback(keras.callbacks.Callback):
@@ -34,8 +38,8 @@ class WatchingCallback(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         # Kept, because on JAX each use of `self.model` copies the whole state back.
         self._trainer = self.model
-        self._begin()
         self._folder: Path = prepare_log_dir(self.log_dir)
+        self._begin()
         self._origin = self._initial_step
         self._has_trained = False
         self._warned: set[str] = set()

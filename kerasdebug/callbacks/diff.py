@@ -7,9 +7,10 @@ from typing import Any
 
 import keras
 
+from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks import terminal
-from kerasdebug.callbacks.base import WatchingCallback
-from kerasdebug.callbacks.schedule import Schedule, whole_number
+from kerasdebug.callbacks.base import MAX_FAILURES, WatchingCallback
+from kerasdebug.callbacks.schedule import Schedule
 from kerasdebug.callbacks.story import Story
 from kerasdebug.callbacks.tap import Moment
 from kerasdebug.capture import entries
@@ -27,9 +28,6 @@ from kerasdebug.errors import UsageError
 from kerasdebug.events.writer import TimelineWriter
 from kerasdebug.targets.request import Request, training_defaults
 from kerasdebug.targets.second_model import transplant
-
-# A target that fails this often in a row is given up, since each try may compile for minutes.
-_MAX_FAILURES = 3
 
 
 @dataclass
@@ -135,7 +133,7 @@ class DiffCallback(WatchingCallback):
     def _check_all(self, step: int, state: Mapping[int, Tensor], closing: bool) -> None:
         reports: list[tuple[_Track, Report]] = []
         for number, track in enumerate(self._tracks):
-            if track.failures_in_a_row < _MAX_FAILURES:
+            if track.failures_in_a_row < MAX_FAILURES:
                 track.failures_in_a_row += 1
                 with self._guard(f"check {number}", f"The check at step {step} failed"):
                     reports.append((track, self._check(track, state)))

@@ -2,8 +2,8 @@
 
 import math
 import numbers
-from typing import Any
 
+from kerasdebug.arguments import whole_number
 from kerasdebug.errors import UsageError
 
 _TIME_SHARE = 0.05
@@ -49,13 +49,3 @@ class Schedule:
             # Training pays for each run before it starts, and makes up for one that ran over.
             self._paid_until = max(now, self._paid_until + cost + cost / _TIME_SHARE)
             self._next_time = self._paid_until + cost / _TIME_SHARE
-
-
-def whole_number(value: Any, argument: str, least: int) -> int | None:
-    """Accept None, or a whole number such as 100 or 1e9."""
-    if value is None:
-        return None
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and least <= value < math.inf and value == int(value)):
-        raise UsageError(f"{argument}={value!r} must be a whole number, {least} or more.")
-    return int(value)

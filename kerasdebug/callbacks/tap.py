@@ -2,14 +2,15 @@
 
 import inspect
 import itertools
+import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import keras
 
-from kerasdebug.capture.backend import PendingStep, load_backend
+from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.errors import UsageError
 
@@ -22,13 +23,17 @@ class Moment:
         trained: The batches that this `fit` has trained on so far.
         origin: The batches that the model had trained on before this `fit`.
         batch: The whole batch, as `train_step` gets it.
+        shares: Each replica's part of it. Without replicas, the batch itself.
         state: The variables' values, by `id`, where the variables don't hold them.
+        waited: The seconds for which training waited for it, and for the rest of its group.
     """
 
     trained: int
     origin: int
     batch: Any
+    shares: Sequence[Any]
     state: Mapping[int, Tensor]
+    waited: float
 
 
 class Observer(Protocol):
@@ -64,6 +69,7 @@ class Tap(keras.callbacks.Callback):
     def __init__(self, model: Any, siblings: list[Any]) -> None:
         super().__init__()
         self.is_mid_epoch = False
+        self.step_began = 0.0  # When the last opened step itself began, by `perf_counter`.
         self._trainer = model
         self._siblings = siblings
         self._backend = load_backend()
@@ -98,6 +104,7 @@ class Tap(keras.callbacks.Callback):
         self._groups, self._missing = itertools.count(), 0
         if self._progress is None:  # Only now, so that any callback has restored its checkpoint.
             self._progress = _progress[self._trainer] = self._starting_point()
+        self._idle_since = time.perf_counter()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._follow_up()
@@ -110,6 +117,7 @@ class Tap(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Counted here, because data of unknown length begins one batch that never comes.
         next(self._groups)
+        self._idle_since = time.perf_counter()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._follow_up()
@@ -143,19 +151,33 @@ class Tap(keras.callbacks.Callback):
     def _wrap(self, due: list[Observer], trained: int) -> None:
         attributes = vars(self._trainer)
         original = attributes["train_function"]
+        idle = time.perf_counter() - self._idle_since
 
         def tapped(*arguments: Any) -> Any:
             attributes["train_function"] = original
-            pending: PendingStep = self._backend.open_step(self._trainer, arguments)
+            try:
+                pending = self._backend.open_step(self._trainer, arguments)
+            except StopIteration:
+                # Older Keras runs a part of the step, seeds included, before it finds no data.
+                return original(*arguments)
             self._missing += self._group_size - len(pending.batches)
             assert self._progress is not None
-            moment = Moment(trained, self._progress.origin, pending.batches[0], pending.state)
+            batch, waited = pending.batches[0], idle if pending.waited is None else pending.waited
+            moment = Moment(
+                trained,
+                self._progress.origin,
+                batch,
+                pending.shares or [batch],
+                pending.state,
+                waited,
+            )
             try:
                 for observer in due:
                     observer.before_step(moment)
             except BaseException:
                 self._backend.abandon_step(self._trainer, pending)
                 raise
+            self.step_began = time.perf_counter()
             result = original(*pending.arguments)
             self._stepped = due
             return result

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -32,11 +34,15 @@ class PendingStep:
         batches: The batches that it is about to train on.
         arguments: Arguments that make it train on exactly these.
         state: The values of variables, by `id`, where the variables don't hold them.
+        waited: The seconds that it took to get the batches, or None if `fit` had got them before.
+        shares: Each replica's part of the first batch, if there are replicas.
     """
 
     batches: Sequence[Any]
     arguments: tuple[Any, ...]
     state: Mapping[int, Tensor]
+    waited: float | None = None
+    shares: Sequence[Any] = ()
 
 
 class Backend(ABC):
@@ -49,6 +55,8 @@ class Backend(ABC):
     random_functions: Attributes = ()
     dropout_functions: Attributes = ()
     loop_functions: Attributes = ()
+    # Whether a training step writes to variables, or returns their new values.
+    is_stateful = True
 
     @abstractmethod
     def version(self) -> str: ...
@@ -100,8 +108,38 @@ class Backend(ABC):
         """Take the batches out of `train_function`'s arguments. StopIteration if there are none."""
 
     @abstractmethod
-    def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
-        """Run the model's own `train_step`, raising `StopStep` where it asks for a gradient."""
+    def stopping_at_gradient(self) -> AbstractContextManager[Any]:
+        """Raise `StopStep` where a training step first asks for a gradient."""
+
+    def call_train_step(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> Any:
+        """Run the model's own `train_step` in Python, and give its logs."""
+        return model.train_step(self.copy_batch(batch))
+
+    def differentiating(
+        self, model: Any, recorded: list[dict[Any, Tensor]], watch: Callable[[], Any]
+    ) -> AbstractContextManager[Any]:
+        """Let a dry step take gradients without leaving any on the model.
+
+        Where gradients are taken in a scope of their own, `watch()` is entered there, and the
+        tensors in `recorded` are brought out of it.
+        """
+        return contextlib.nullcontext()
+
+    def share_weight(self, model: Any) -> float:
+        """What turns the sum of dry steps' gradients, one for each replica, into the real one."""
+        return 1.0
+
+    def metric_values(self, model: Any, variables: list[Any]) -> list[float]:
+        """The values of scalar metric variables, between two steps of `fit`."""
+        return [float(variable.value) for variable in variables]
+
+    def updating(self) -> AbstractContextManager[Any]:
+        """What an optimizer's update must run inside of."""
+        return contextlib.nullcontext()
+
+    def dense(self, gradient: Any) -> Tensor:
+        """A `snapshot` of a gradient, with any sparse rows added up."""
+        return self.snapshot(gradient)
 
     def abandon_step(self, model: Any, pending: PendingStep) -> None:  # noqa: B027
         """Leave the model whole when an opened step is not going to run."""
@@ -184,6 +222,14 @@ class Backend(ABC):
 
 class StopStep(BaseException):
     """Ends a dry run of `train_step`. It is no Exception, so that no user code swallows it."""
+
+
+def take(iterator: Iterator[Any], count: int) -> tuple[list[Any], float]:
+    """Up to `count` items, and the seconds that they took. StopIteration if there are none."""
+    start = time.perf_counter()
+    if not (items := list(itertools.islice(iterator, count))):
+        raise StopIteration
+    return items, time.perf_counter() - start
 
 
 def stop_step(*args: Any, **kwargs: Any) -> None:

@@ -80,6 +80,7 @@ class Call:
         autocast_dtype: What Keras cast its float inputs to, if anything.
         result: The nest of its outputs.
         dtypes: The dtype of each of its slots.
+        shapes: The shape of each of its inputs and outputs.
         sources: For an input, the slot that it came from unchanged: an input of the parent or an
             output of a sibling. For an output, one of its own inputs or a sublayer's output.
         children: The rows that it called.
@@ -96,6 +97,7 @@ class Call:
     autocast_dtype: str | None
     result: Template = field(default_factory=lambda: Template(None))
     dtypes: dict[Slot, str] = field(default_factory=dict)
+    shapes: dict[Slot, tuple[int | None, ...]] = field(default_factory=dict)
     sources: dict[Slot, Slot] = field(default_factory=dict)
     children: list[str] = field(default_factory=list)
     unshared_draws: bool = False

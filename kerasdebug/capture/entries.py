@@ -11,8 +11,14 @@ import numpy as np
 
 from kerasdebug.capture.backend import Backend, StopStep, dtype_of, stop_step
 from kerasdebug.capture.calls import ROOT, Tensor
-from kerasdebug.capture.intercept import intercept
-from kerasdebug.capture.subject import Subject, attributes_restored, layers_of, stateless
+from kerasdebug.capture.intercept import intercept, via_stateless_call
+from kerasdebug.capture.subject import (
+    Subject,
+    attributes_restored,
+    layers_of,
+    live_values,
+    stateless,
+)
 from kerasdebug.errors import UsageError, brief
 
 Calls = dict[str, tuple[Any, Any, Any]]
@@ -59,12 +65,40 @@ def has_custom_step(model: Any) -> bool:
     return not getattr(model.train_step, "__module__", "").startswith("keras.")
 
 
+def unfit_inputs(subject: Subject, error: Exception, where: str = "") -> str:
+    tensors = [tensor for slot, tensor in subject.inputs.items() if slot.role == "in"]
+    given = ", ".join(f"{tuple(tensor.shape)} {dtype_of(tensor)}" for tensor in tensors)
+    wanted = ", ".join(f"{x.name}: {x.shape} {x.dtype}" for x in declared_inputs(subject.model))
+    return (
+        f"The model {subject.model.name!r} doesn't run{where} with inputs of shape {given} "
+        f"({brief(error)})." + (f" Its inputs are {wanted}." if wanted else "")
+    )
+
+
+def build_for_input(backend: Backend, model: Any, x: Any) -> None:
+    """Create a model's weights, if it has not been called yet."""
+    if all(layer.built for layer in layers_of(model)):
+        return
+    subject = subject_of_input(backend, model, x, False, {})
+    (entry,) = subject.entries
+    args, kwargs = entry.arguments.fill([subject.inputs[slot] for slot in entry.input_slots])
+    try:
+        with backend.isolated(subject.layers):
+            model(*args, **kwargs)
+    except Exception as error:
+        raise UsageError(unfit_inputs(subject, error)) from error
+
+
 def build_for_batch(backend: Backend, model: Any, batch: Any) -> None:
     """Create the weights that `fit` has left for its first step."""
-    if not has_custom_step(model) and not all(layer.built for layer in layers_of(model)):
-        x = as_tensors(model, keras.utils.unpack_x_y_sample_weight(batch)[0])
-        # What can't be traced, or doesn't fit, is met again in the pass that follows.
-        with contextlib.suppress(Exception):
+    if not backend.is_stateful or all(layer.built for layer in layers_of(model)):
+        return
+    # What can't be traced, or doesn't fit, is met again in the pass that follows.
+    with contextlib.suppress(Exception):
+        if has_custom_step(model):
+            _calls_of_step(backend, model, batch, {})
+        else:
+            x = as_tensors(model, keras.utils.unpack_x_y_sample_weight(batch)[0])
             backend.build(model, lambda: model(x, **_training_argument(model, True)))
 
 
@@ -106,19 +140,31 @@ def _training_argument(layer: Any, training: bool) -> dict[str, bool]:
     return {"training": training} if takes_it else {}
 
 
+def outermost_names(model: Any) -> Callable[[Any], str]:
+    """Names the calls that one `train_step` makes itself, in their order."""
+    counts: Counter[str] = Counter()
+
+    def name_of(layer: Any) -> str:
+        counts[layer.name] += 1
+        number = f"#{counts[layer.name]}" if counts[layer.name] > 1 else ""
+        return ROOT if layer is model and not number else layer.name + number
+
+    return name_of
+
+
 def _calls_of_step(backend: Backend, model: Any, batch: Any, state: Mapping[int, Tensor]) -> Calls:
     """Run `train_step` up to its first gradient, and note the outermost layer calls."""
     calls: Calls = {}
-    counts: Counter[str] = Counter()
+    name_of = outermost_names(model)
     scope = backend.current_scope()
 
     def note(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if backend.current_scope() == scope:
-            counts[layer.name] += 1
-            number = f"#{counts[layer.name]}" if counts[layer.name] > 1 else ""
-            name = ROOT if layer is model and not number else layer.name + number
-            calls[name] = (layer, *keras.tree.map_structure(keep, (args, kwargs)))
-        with intercept(keras.layers.Layer, "__call__", None):
+            calls[name_of(layer)] = (layer, *keras.tree.map_structure(keep, (args, kwargs)))
+        with (
+            intercept(keras.layers.Layer, "__call__", None),
+            intercept(keras.layers.Layer, "stateless_call", None),
+        ):
             return original(layer, *args, **kwargs)
 
     def keep(leaf: Any) -> Any:
@@ -132,17 +178,19 @@ def _calls_of_step(backend: Backend, model: Any, batch: Any, state: Mapping[int,
         return backend.draw(original, args, kwargs)
 
     layers = tuple(layers_of(model))
-    variables = backend.variables_of(model)
-    values = [(variable, state[id(variable)]) for variable in variables if id(variable) in state]
     with contextlib.ExitStack() as undo:
         undo.enter_context(backend.isolated(layers))
         undo.enter_context(attributes_restored(layers))
-        undo.enter_context(stateless(backend, values))
+        undo.enter_context(stateless(backend, live_values(backend, model, state)))
         undo.enter_context(intercept(keras.layers.Layer, "__call__", note))
+        undo.enter_context(
+            intercept(keras.layers.Layer, "stateless_call", via_stateless_call(note))
+        )
         for owner, name in (*backend.random_functions, *backend.dropout_functions):
             undo.enter_context(intercept(owner, name, draw))
         for name in ("apply", "stateless_apply"):
             undo.enter_context(intercept(keras.optimizers.Optimizer, name, stop_step))
         undo.enter_context(contextlib.suppress(StopStep))
-        backend.run_forward_half(model, batch, state)
+        undo.enter_context(backend.stopping_at_gradient())
+        backend.call_train_step(model, batch, state)
     return calls

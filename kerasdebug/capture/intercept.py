@@ -63,3 +63,27 @@ def borrow(changes: list[tuple[Any, Mapping[str, Any]]]) -> Iterator[None]:
     finally:
         for owner, old in before:
             vars(owner).update(old)
+
+
+def via_stateless_call(handler: Handler) -> Handler:
+    """Make a handler of `Layer.__call__` serve for `Layer.stateless_call`, which skips it."""
+
+    def on_stateless_call(original: Handler, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        attributes, call = vars(layer), layer.call
+        before = {"call": call} if "call" in attributes else {}
+
+        def restore() -> None:
+            attributes.pop("call", None)
+            attributes.update(before)
+
+        def call_once(*args: Any, **kwargs: Any) -> Any:
+            restore()
+            return handler(lambda layer, /, *a, **k: call(*a, **k), layer, *args, **kwargs)
+
+        try:
+            attributes["call"] = call_once
+            return original(layer, *args, **kwargs)
+        finally:
+            restore()
+
+    return on_stateless_call

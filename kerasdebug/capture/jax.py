@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,7 +14,7 @@ import jax.extend.core
 import keras
 import numpy as np
 
-from kerasdebug.capture.backend import Backend, FlatFunction, PendingStep, StopStep
+from kerasdebug.capture.backend import Backend, FlatFunction, PendingStep, StopStep, take
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.diff.records import Array
@@ -57,6 +57,7 @@ class _MaskPort(keras.layers.Layer):
 class Jax(Backend):
     name = "jax"
     executions = {"eager": "eager", "xla": "xla", "compiled": "xla"}  # noqa: RUF012
+    is_stateful = False
     random_functions = tuple((jax.random, name) for name in _RANDOM)
 
     @functools.cached_property
@@ -140,22 +141,22 @@ class Jax(Backend):
     def open_step(self, model: Any, arguments: tuple[Any, ...]) -> PendingStep:
         state, iterator = arguments
         stacked = _STACKS_GROUPS and model.steps_per_execution > 1
-        items = list(itertools.islice(iterator, 1 if stacked else model.steps_per_execution))
-        if not items:
-            raise StopIteration
+        items, waited = take(iterator, 1 if stacked else model.steps_per_execution)
         values = {
             id(variable): value
             for variables, part in zip(_state_variables(model), state, strict=True)
             for variable, value in zip(variables, part, strict=True)
         }
-        return PendingStep(_unstack(items[0]) if stacked else items, (state, iter(items)), values)
+        batches = _unstack(items[0]) if stacked else items
+        return PendingStep(batches, (state, iter(items)), values, waited)
 
     def abandon_step(self, model: Any, pending: PendingStep) -> None:
         # `fit` has emptied the variables, and fills them again only from a step that finished.
         for variable in itertools.chain(*_state_variables(model)):
             variable.assign(pending.state[id(variable)])
 
-    def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
+    @contextlib.contextmanager
+    def stopping_at_gradient(self) -> Iterator[None]:
         def forward_only(original: Any, function: Any, *options: Any, **keywords: Any) -> Any:
             def run(*args: Any, **kwargs: Any) -> None:
                 function(*args, **kwargs)
@@ -163,12 +164,64 @@ class Jax(Backend):
 
             return run
 
+        with intercept(jax, "grad", forward_only), intercept(jax, "value_and_grad", forward_only):
+            yield
+
+    def call_train_step(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> Any:
         values = tuple(
             [state[id(v)] if state else v.value for v in variables]
             for variables in _state_variables(model)
         )
-        with intercept(jax, "grad", forward_only), intercept(jax, "value_and_grad", forward_only):
-            model.train_step(values, batch)
+        return model.train_step(values, batch)[0]
+
+    @contextlib.contextmanager
+    def differentiating(
+        self, model: Any, recorded: list[dict[Any, Tensor]], watch: Callable[[], Any]
+    ) -> Iterator[None]:
+        value_and_grad, scope = jax.value_and_grad, self.current_scope()
+
+        def carrying(
+            original: Any, function: Any, argnums: Any = 0, has_aux: bool = False, **options: Any
+        ) -> Any:
+            if self.current_scope() != scope:  # A gradient inside a gradient, as in a penalty.
+                return original(function, argnums, has_aux, **options)
+            added: list[tuple[dict[Any, Tensor], Any]] = []
+
+            def with_recorded(*args: Any, **kwargs: Any) -> Any:
+                before = [set(tensors) for tensors in recorded]
+                with watch():
+                    result = function(*args, **kwargs)
+                added[:] = [
+                    (tensors, key)
+                    for tensors, old in zip(recorded, before, strict=True)
+                    for key in tensors
+                    if key not in old
+                ]
+                value, aux = result if has_aux else (result, None)
+                return value, (aux, [tensors[key] for tensors, key in added])
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                differentiate = value_and_grad(with_recorded, argnums, True, **options)
+                (value, (aux, carried)), gradients = differentiate(*args, **kwargs)
+                for (tensors, key), tensor in zip(added, carried, strict=True):
+                    tensors[key] = tensor
+                if original is value_and_grad:
+                    return ((value, aux) if has_aux else value), gradients
+                return (gradients, aux) if has_aux else gradients
+
+            return run
+
+        with intercept(jax, "grad", carrying), intercept(jax, "value_and_grad", carrying):
+            yield
+
+    def metric_values(self, model: Any, variables: list[Any]) -> list[float]:
+        # Filling the variables again, as `Callback.model` does, would copy the whole state.
+        live = zip(model.metrics_variables, model._jax_state["metrics_variables"], strict=True)
+        values = {id(variable): value for variable, value in live}
+        return [float(np.asarray(values[id(variable)])) for variable in variables]
+
+    def dense(self, gradient: Any) -> Tensor:
+        return gradient.todense() if hasattr(gradient, "todense") else gradient
 
     def variables_of(self, layer: Any) -> list[Any]:
         return [*layer.variables, *layer.metrics_variables]  # `fit` empties these too.

@@ -69,8 +69,7 @@ class Subject:
         layers = tuple({id(x): x for owner in owners for x in layers_of(owner)}.values())
         variables = {id(v): v for owner in owners for v in backend.variables_of(owner)}
         weights = {k: state[k] if k in state else backend.read(v) for k, v in variables.items()}
-        graphs = [layer for layer in layers if isinstance(layer, keras.Function)]
-        members = frozenset(map(id, (*layers, *(op for g in graphs for op in g.operations))))
+        members = members_of(layers)
         return Subject(model, tuple(entries), inputs, weights, variables, layers, members)
 
     def narrowed(
@@ -86,23 +85,20 @@ class Subject:
             layers=tuple(layers_of(call.operation)),
         )
 
-    def settings(self) -> tuple[Any, ...]:
-        """The layers' plain attributes. A trace is out of date once one of them changes."""
-        return tuple(
-            (
-                layer.trainable,
-                *(
-                    value
-                    for name, value in vars(layer).items()
-                    if type(value) in _SETTINGS and name[0] != "_" and name not in _NOT_SETTINGS
-                ),
-            )
-            for layer in self.layers
-        )
-
 
 # Flags that Keras and torch flip as they go.
 _NOT_SETTINGS = frozenset({"stop_training", "stop_evaluating", "stop_predicting", "training"})
+
+
+def settings_of(layers: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The layers' plain attributes. A trace is out of date once one of them changes."""
+    plain = (
+        value
+        for layer in layers
+        for name, value in vars(layer).items()
+        if type(value) in _SETTINGS and name[0] != "_" and name not in _NOT_SETTINGS
+    )
+    return (*plain, *(layer.trainable for layer in layers))
 
 
 def layers_of(operation: Any) -> list[Any]:
@@ -111,15 +107,28 @@ def layers_of(operation: Any) -> list[Any]:
     return operation._flatten_layers() if isinstance(operation, keras.layers.Layer) else []
 
 
+def members_of(layers: tuple[Any, ...]) -> frozenset[int]:
+    """The `id` of these layers, and of the plain operations between them."""
+    graphs = [layer for layer in layers if isinstance(layer, keras.Function)]
+    return frozenset(map(id, (*layers, *(op for graph in graphs for op in graph.operations))))
+
+
+def live_values(
+    backend: Backend, model: Any, state: Mapping[int, Tensor]
+) -> list[tuple[Any, Tensor]]:
+    """Each variable with its value. In a stateless scope, regularizers look nowhere else."""
+    return [(v, state[id(v)] if state else v.value) for v in backend.variables_of(model)]
+
+
 @contextlib.contextmanager
-def stateless(backend: Backend, values: list[tuple[Any, Tensor]]) -> Iterator[None]:
+def stateless(backend: Backend, values: list[tuple[Any, Tensor]]) -> Iterator[Any]:
     """Give variables these values, and keep every assignment away from the real ones."""
-    scope = keras.StatelessScope()
+    scope = keras.StatelessScope(collect_losses=True)
     # Unlike the constructor, this keeps a value's dtype, and costs next to nothing.
     for update in values:
         scope.add_update(update)
     with backend.inlined(), scope:
-        yield
+        yield scope
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasdebug.capture.backend import Backend, FlatFunction, Function, PendingStep, stop_step
+from kerasdebug.capture.backend import Backend, FlatFunction, Function, PendingStep, stop_step, take
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.diff.records import Array
@@ -116,8 +115,15 @@ class TensorFlow(Backend):
 
         found: list[str] = []
 
-        def note(op_type: Any, inputs: Any, attributes: Any, outputs: Any, **context: Any) -> None:
-            if not found and context.get("graph") is None:
+        def note(
+            op_type: Any,
+            inputs: Any,
+            attributes: Any,
+            outputs: Any,
+            op_name: Any = None,
+            graph: Any = None,
+        ) -> None:
+            if not found and graph is None:
                 floats = [output.numpy() for output in outputs if output.dtype.is_floating]
                 if not all(np.isfinite(values).all() for values in floats):
                     found.append(tf.compat.as_str(op_type))
@@ -142,21 +148,21 @@ class TensorFlow(Backend):
 
     def open_step(self, model: Any, arguments: tuple[Any, ...]) -> PendingStep:
         (iterator,) = arguments
-        group = list(itertools.islice(iterator, model.steps_per_execution))
-        if not group:
-            raise StopIteration
+        group, waited = take(iterator, model.steps_per_execution)
         if not isinstance(iterator, tf.data.Iterator):
-            strategy = model.distribute_strategy
-            return PendingStep([_gather(strategy, part) for part in group], (iter(group),), {})
+            shares = [_shares(model.distribute_strategy, batch) for batch in group]
+            batches = [tf.nest.map_structure(_join, *parts) for parts in shares]
+            return PendingStep(batches, (iter(group),), {}, waited, shares[0])
         # With the same type as before, Keras runs the very graph that it would have run.
         parts = map(tf.data.Dataset.from_tensors, group)
         variant = tf.data.experimental.to_variant(functools.reduce(_concatenate, parts))
         again = tf.data.experimental.from_variant(variant, iterator.element_spec)
-        return PendingStep([_without_optionals(batch) for batch in group], (iter(again),), {})
+        return PendingStep(
+            [_without_optionals(batch) for batch in group], (iter(again),), {}, waited
+        )
 
-    def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
-        with intercept(tf.GradientTape, "gradient", stop_step):
-            model.train_step(batch)
+    def stopping_at_gradient(self) -> AbstractContextManager[Any]:
+        return intercept(tf.GradientTape, "gradient", stop_step)
 
     def build(self, model: Any, run: Callable[[], Any]) -> None:
         # Tracing creates the weights as `fit` does, and runs nothing.
@@ -164,7 +170,19 @@ class TensorFlow(Backend):
             tf.function(run, autograph=False).get_concrete_function()
 
     def read(self, variable: Any) -> Tensor:
-        return tf.convert_to_tensor(variable.value)
+        with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
+            return tf.convert_to_tensor(variable.value)
+
+    def share_weight(self, model: Any) -> float:
+        # Keras divides the loss by the replicas of the strategy that is in scope.
+        in_scope = tf.distribute.get_strategy().num_replicas_in_sync
+        return float(in_scope / model.distribute_strategy.num_replicas_in_sync)
+
+    def metric_values(self, model: Any, variables: list[Any]) -> list[float]:
+        return [float(variable.value.numpy()) for variable in variables]
+
+    def dense(self, gradient: Any) -> Tensor:
+        return tf.convert_to_tensor(gradient)
 
     def _as_array(self, tensor: Tensor) -> Array:
         if not isinstance(tensor, tf.Tensor):
@@ -213,17 +231,15 @@ def _without_optionals(batch: Any) -> Any:
     )
 
 
-def _gather(strategy: Any, batch: Any) -> Any:
-    """Join the replicas' shares into the whole batch."""
+def _shares(strategy: Any, batch: Any) -> list[Any]:
+    """The replicas' parts of a batch, less those that a short batch leaves empty."""
+    parts = [_without_optionals(part) for part in strategy.experimental_local_results(batch)]
+    sizes = (next(x for x in tf.nest.flatten(part) if x is not None).shape[0] for part in parts)
+    return [part for part, size in zip(parts, sizes, strict=True) if size] or parts[:1]
 
-    def join(leaf: Any) -> Any:
-        if not isinstance(leaf, tf.distribute.DistributedValues):
-            return leaf
-        shares = strategy.experimental_local_results(leaf)
-        # An empty share of a short batch may have lost its other dimensions.
-        return tf.concat([share for share in shares if share.shape[0]] or shares[:1], axis=0)
 
-    return _without_optionals(tf.nest.map_structure(join, batch))
+def _join(*leaves: Any) -> Any:
+    return leaves[0] if leaves[0] is None or len(leaves) == 1 else tf.concat(leaves, axis=0)
 
 
 BACKEND = TensorFlow()

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from kerasdebug.capture.backend import Backend, FlatFunction, Function, PendingStep, stop_step
@@ -132,7 +134,8 @@ class Torch(Backend):
     def open_step(self, model: Any, arguments: tuple[Any, ...]) -> PendingStep:
         return PendingStep(list(arguments[0]), arguments, {})
 
-    def run_forward_half(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> None:
+    @contextlib.contextmanager
+    def stopping_at_gradient(self) -> Iterator[None]:
         with (
             intercept(torch.Tensor, "backward", stop_step),
             intercept(torch.autograd, "backward", stop_step),
@@ -141,7 +144,28 @@ class Torch(Backend):
             intercept(torch.nn.Module, "zero_grad", lambda *args, **kwargs: None),
             intercept(torch.optim.Optimizer, "zero_grad", lambda *args, **kwargs: None),
         ):
-            model.train_step(self.copy_batch(batch))
+            yield
+
+    @contextlib.contextmanager
+    def differentiating(
+        self, model: Any, recorded: list[dict[Any, Tensor]], watch: Callable[[], Any]
+    ) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(torch.enable_grad())
+            for parameter in model.parameters():
+                undo.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
+            # Torch's own optimizers and their schedulers keep state that can't be put back.
+            thread = threading.get_ident()
+            hook = register_optimizer_step_pre_hook(
+                lambda *args: stop_step() if threading.get_ident() == thread else None
+            )
+            undo.callback(hook.remove)
+            yield
+
+    def updating(self) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = torch.no_grad()
+        return scope
 
     def read(self, variable: Any) -> Tensor:
         return self.snapshot(variable.value)

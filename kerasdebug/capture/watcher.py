@@ -11,7 +11,7 @@ import keras
 
 from kerasdebug.capture.backend import Backend, dtype_of
 from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, Template, Tensor
-from kerasdebug.capture.intercept import Handler, intercept
+from kerasdebug.capture.intercept import Handler, intercept, via_stateless_call
 from kerasdebug.capture.subject import Entry
 from kerasdebug.errors import brief
 
@@ -40,17 +40,27 @@ class Watcher:
         self._members = members
         self._plan = plan
         self._frames: list[_Frame] = []
-        self._entry_name = ROOT
+        self._name_outermost: Callable[[Any], str] = lambda operation: ROOT
         self._scope: Any = None
         self._in_loop = False
 
     def run(self, entry: Entry, inputs: Mapping[Slot, Tensor]) -> None:
         """Call an entry on its inputs."""
-        self._entry_name, self._scope = entry.name, self._backend.current_scope()
         tensors = [self._fed(slot, inputs) for slot in entry.input_slots]
         args, kwargs = entry.arguments.fill(tensors)
-        with interceptions(self._backend, self):
+        with self.watching(lambda operation: entry.name):
             entry.operation(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def watching(self, name_outermost: Callable[[Any], str]) -> Iterator[None]:
+        """Watch the calls made in the current scope, naming those that no row encloses."""
+        outer = self._name_outermost, self._scope
+        self._name_outermost, self._scope = name_outermost, self._backend.current_scope()
+        try:
+            with interceptions(self._backend, self):
+                yield
+        finally:
+            self._name_outermost, self._scope = outer
 
     def on_layer(self, original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_hidden():
@@ -73,6 +83,9 @@ class Watcher:
         if self._frames:
             self._remember(self._frames[-1], call.slots("out"), outputs)
         return call.result.fill(outputs)
+
+    def on_stateless_call(self, *args: Any, **kwargs: Any) -> Any:
+        return via_stateless_call(self.on_layer)(*args, **kwargs)
 
     def on_operation(self, original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Layers pass through here a second time, and keras.ops makes throwaway operations.
@@ -102,6 +115,8 @@ class Watcher:
 
     def _shared_draw(self, draw: Callable[[], Tensor]) -> Tensor:
         value = draw()
+        if not self._frames:
+            return value
         frame = self._frames[-1]
         if self._in_loop or self._backend.current_scope() != self._scope:
             frame.call.unshared_draws = True
@@ -124,8 +139,10 @@ class Watcher:
         return bool(self._backend.current_scope() != self._scope)
 
     def _begin(self, operation: Any) -> Call:
-        name, parent = self._entry_name, self._frames[-1] if self._frames else None
-        if parent is not None:
+        parent = self._frames[-1] if self._frames else None
+        if parent is None:
+            name = self._name_outermost(operation)
+        else:
             # A layer made inside `call` gets a new automatic name in every pass.
             label = operation.name if id(operation) in self._members else _label(operation)
             parent.labels[label] += 1
@@ -185,6 +202,7 @@ class Watcher:
     def _note(self, call: Call, role: Role, at: int, tensor: Tensor, frame: _Frame | None) -> Slot:
         slot = Slot(call.name, role, at)
         call.dtypes[slot] = dtype_of(tensor)
+        call.shapes[slot] = tuple(tensor.shape)
         if frame and (origin := frame.known.get(self._backend.identity(tensor))):
             call.sources[slot] = origin[0]
         return slot
@@ -218,6 +236,7 @@ def interceptions(backend: Backend, watcher: Watcher | None = None) -> Iterator[
     """Route calls to a watcher. Without one, this makes the passes inside it cheaper to start."""
     routes: list[tuple[Any, str, str]] = [
         (keras.layers.Layer, "__call__", "on_layer"),
+        (keras.layers.Layer, "stateless_call", "on_stateless_call"),
         (keras.Operation, "__call__", "on_operation"),
         *((owner, name, "on_loop") for owner, name in backend.loop_functions),
         *((owner, name, "on_draw") for owner, name in backend.random_functions),

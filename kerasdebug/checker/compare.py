@@ -4,12 +4,12 @@ from typing import Any
 
 import keras
 
-from kerasdebug.capture.backend import Backend, load_backend
-from kerasdebug.capture.entries import subject_of_input
-from kerasdebug.capture.subject import Subject, layers_of
+from kerasdebug.capture.backend import load_backend
+from kerasdebug.capture.entries import build_for_input, subject_of_input
+from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.checker import Checker
 from kerasdebug.checker.options import LayerChoice, Options
-from kerasdebug.checker.sides import places_of, unfit_inputs
+from kerasdebug.checker.sides import places_of
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.targets.request import Request, eager_defaults
@@ -59,7 +59,8 @@ def compare(
     if ours.model is not None:
         model = ours.model  # The rows are the reference's.
     for each in (model, places[1].model):
-        _build(backend, each, x)
+        if each is not None:
+            build_for_input(backend, each, x)
     subject = subject_of_input(backend, model, x, training, {})
     _require_examples(subject)
     checker = Checker(backend, subject, places, options)
@@ -71,19 +72,6 @@ def compare(
         raise UsageError(
             f"The model doesn't run on {checker.sides.target.side} ({brief(error)})."
         ) from error
-
-
-def _build(backend: Backend, model: Any, x: Any) -> None:
-    if model is None or all(layer.built for layer in layers_of(model)):
-        return
-    subject = subject_of_input(backend, model, x, False, {})
-    (entry,) = subject.entries
-    args, kwargs = entry.arguments.fill([subject.inputs[slot] for slot in entry.input_slots])
-    try:
-        with backend.isolated(subject.layers):
-            model(*args, **kwargs)
-    except Exception as error:
-        raise UsageError(unfit_inputs(subject, error)) from error
 
 
 def _require_examples(subject: Subject) -> None:

@@ -30,15 +30,14 @@ class LayerFilter:
             return LayerFilter(argument, predicate=choice)
         return LayerFilter(argument, as_patterns(choice, argument))  # type: ignore[arg-type]
 
-    def select(self, calls: Mapping[str, Call], model_name: str) -> set[str]:
-        """The rows that it names. The model's own row goes by the model's name."""
+    def takes(self, row: str, operation: Any, model_name: str) -> bool:
+        """The model's own row goes by the model's name."""
         if self.predicate is not None:
-            return {name for name, call in calls.items() if self.predicate(call.operation)}
-        return {
-            name
-            for name in calls
-            if any(matches(p, name) if name else p == model_name for p in self.patterns)
-        }
+            return bool(self.predicate(operation))
+        return any(matches(p, row) if row else p == model_name for p in self.patterns)
+
+    def select(self, calls: Mapping[str, Call], model_name: str) -> set[str]:
+        return {row for row, call in calls.items() if self.takes(row, call.operation, model_name)}
 
     def require_matches(self, calls: Mapping[str, Call], model_name: str) -> None:
         for pattern in self.patterns:

@@ -6,11 +6,11 @@ from typing import Any
 
 from kerasdebug.capture.backend import Backend, dtype_of
 from kerasdebug.capture.calls import ROOT, Call, Plan, Trace
-from kerasdebug.capture.entries import declared_inputs
+from kerasdebug.capture.entries import unfit_inputs
 from kerasdebug.capture.subject import Subject, layers_of
 from kerasdebug.checker.options import LayerFilter
 from kerasdebug.diff.limits import FORMATS
-from kerasdebug.errors import UsageError, brief
+from kerasdebug.errors import UsageError
 from kerasdebug.targets.local import LocalTarget, Setup, computing_layers
 from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.request import REFERENCE_DEFAULTS, Request
@@ -98,16 +98,6 @@ def run_reference(reference: Target, subject: Subject) -> Trace:
 
 class ReferenceFailed(UsageError):
     """The model doesn't run on the reference. During `fit`, that need not be the user's doing."""
-
-
-def unfit_inputs(subject: Subject, error: Exception, where: str = "") -> str:
-    tensors = [tensor for slot, tensor in subject.inputs.items() if slot.role == "in"]
-    given = ", ".join(f"{tuple(tensor.shape)} {dtype_of(tensor)}" for tensor in tensors)
-    wanted = ", ".join(f"{x.name}: {x.shape} {x.dtype}" for x in declared_inputs(subject.model))
-    return (
-        f"The model {subject.model.name!r} doesn't run{where} with inputs of shape {given} "
-        f"({brief(error)})." + (f" Its inputs are {wanted}." if wanted else "")
-    )
 
 
 def require_really_ran(backend: Backend, setup: Setup, trace: Trace, side: str) -> None:

@@ -12,7 +12,13 @@ import keras
 
 from kerasdebug.capture.backend import Backend, FlatFunction, dtype_of
 from kerasdebug.capture.calls import Call, Plan, Slot, Tensor, Trace
-from kerasdebug.capture.subject import Subject, attributes_restored, layers_of, stateless
+from kerasdebug.capture.subject import (
+    Subject,
+    attributes_restored,
+    layers_of,
+    settings_of,
+    stateless,
+)
 from kerasdebug.capture.watcher import Watcher
 from kerasdebug.diff.records import Side
 from kerasdebug.diff.render import count
@@ -164,7 +170,7 @@ class LocalTarget:
         key = (
             tuple((entry.name, repr(entry.arguments)) for entry in subject.entries),
             tuple((k, tuple(v.shape), dtype_of(v)) for part in parts for k, v in part.items()),
-            subject.settings(),
+            settings_of(subject.layers),
             plan.record,
         )
         compiled = self._traces.pop(key, None) or self._compile(subject, plan)

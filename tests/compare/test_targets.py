@@ -33,8 +33,9 @@ def test_another_device_really_runs_the_target():
     assert str(report.target) == "jax+cpu:1+eager+float32"
 
 
-def test_float64_either_runs_or_is_an_error():
-    if BACKEND == "tensorflow":
+def test_float64_really_runs_or_is_an_error():
+    dense = layers.Dense(2, dtype="float64")
+    if "float64" in str(dense(X).dtype):  # It depends on the backend, and on Keras's version.
         report = kd.compare(small(), X, "float64")
         assert report.ok
         assert {layer.dtype for layer in report.layers} == {"float64"}
@@ -142,11 +143,19 @@ def test_a_second_models_fault_says_how_the_layers_differ(other, reason):
 
 
 def test_a_lost_mask_is_the_fault_of_the_layer_that_should_make_it():
+    class Reader(keras.Model):
+        def __init__(self, masks):
+            super().__init__()
+            self.table = layers.Embedding(5, 8, mask_zero=masks, name="table")
+            self.pool = layers.GlobalAveragePooling1D()
+
+        def call(self, ids):
+            return self.pool(self.table(ids))
+
     ids = np.array([[3, 1, 0, 0], [2, 2, 4, 0]], "int32")
-    model, other = (
-        chain(ids, layers.Embedding(5, 8, mask_zero=masks, name="table"), layers.GRU(8))
-        for masks in (True, False)
-    )
+    model, other = Reader(masks=True), Reader(masks=False)
+    model(ids), other(ids)
+    other.set_weights(model.get_weights())
     assert names(kd.compare(model, ids, other).faults) == ["table"]
 
 

@@ -19,7 +19,8 @@ def compiled(build=zoo.sequential, optimizer=None, **options):
 
 
 def outcome(model, history):
-    variables = [*model.variables, *model.optimizer.variables]
+    optimizers = [model.optimizer, *getattr(model, "optimizers", {}).values()]
+    variables = [*model.variables, *(v for each in optimizers for v in each.variables)]
     values = [np.asarray(keras.ops.convert_to_numpy(v.value * 1)).tobytes() for v in variables]
     return {"variables": values, "history": history.history, "next random": random.random()}
 

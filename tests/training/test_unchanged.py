@@ -7,7 +7,8 @@ from keras import layers
 
 import kerasdebug as kd
 from tests import zoo
-from tests.support import BACKEND, chain, names, normal, only_on, run_python
+from tests.summaries.reading import Logged
+from tests.support import BACKEND, chain, names, needs_groups, normal, only_on, run_python
 from tests.training.fitting import compiled, fit
 
 pytestmark = pytest.mark.every_backend
@@ -17,17 +18,26 @@ def watcher(log_dir, **options):
     return kd.DiffCallback(log_dir, **{"target": "mixed_bfloat16", "every_steps": 1, **options})
 
 
+def watchers(log_dir, every_steps=1, **options):
+    summaries = kd.SummaryCallback(log_dir, every_steps=every_steps)
+    return [watcher(log_dir, every_steps=every_steps, **options), summaries]
+
+
 def assert_all_checked_and_healthy(log_dir, steps):
     (timeline,) = kd.read(log_dir)
     assert list(timeline.steps) == list(steps)
     for step in steps:
         timeline.report(step).assert_ok(strict=True)
+    if (log_dir / "summaries").exists():
+        logged = Logged(log_dir / "summaries")
+        gradients = [tag for tag in logged.tags if tag.endswith("/gradients")]
+        assert {tuple(logged[tag]) for tag in gradients} == {tuple(steps[:-1])}
 
 
 @pytest.mark.parametrize("build", zoo.ALL)
 def test_every_kind_of_model_trains_to_the_same_bits(build, tmp_path):
     # Every third step has the same batch size, which spares a compilation.
-    assert fit([watcher(tmp_path, every_steps=3)], build) == fit([], build)
+    assert fit(watchers(tmp_path, every_steps=3), build) == fit([], build)
     assert_all_checked_and_healthy(tmp_path, [0, 3, 6])
 
 
@@ -77,15 +87,16 @@ FEEDS = [weighted_arrays, generator, py_dataset, tf_dataset, tf_dataset_of_unkno
 @pytest.mark.filterwarnings("ignore:.*(ran out of data|shuffle)")
 @pytest.mark.parametrize("feed", [*FEEDS, pytest.param(torch_loader, marks=only_on("torch"))])
 def test_every_kind_of_data_trains_to_the_same_bits(feed, tmp_path):
-    assert fit([watcher(tmp_path)], feed=feed) == fit([], feed=feed)
+    assert fit(watchers(tmp_path), feed=feed) == fit([], feed=feed)
     assert_all_checked_and_healthy(tmp_path, range(7))
 
 
 @pytest.mark.filterwarnings("ignore:.*(ran out of data|shuffle)")
 @pytest.mark.parametrize("feed", [None, tf_dataset_of_unknown_length])
 @pytest.mark.parametrize(("every_steps", "steps"), [(1, [0, 2, 3, 5, 6]), (5, [0, 5, 6])])
+@needs_groups
 def test_groups_of_steps_are_counted_by_their_batches(feed, every_steps, steps, tmp_path):
-    watched = fit([watcher(tmp_path, every_steps=every_steps)], feed=feed, steps_per_execution=2)
+    watched = fit(watchers(tmp_path, every_steps), feed=feed, steps_per_execution=2)
     assert watched == fit([], feed=feed, steps_per_execution=2)
     assert_all_checked_and_healthy(tmp_path, steps)
 
@@ -103,15 +114,15 @@ def test_the_target_runs_as_training_does(options, execution, tmp_path):
     def whole_batches(x, y):
         return {"x": x, "y": y, "batch_size": 10}
 
-    watched = fit([watcher(tmp_path)], feed=whole_batches, **options)
+    watched = fit(watchers(tmp_path), feed=whole_batches, **options)
     assert watched == fit([], feed=whole_batches, **options)
     assert_all_checked_and_healthy(tmp_path, range(5))
     assert str(kd.read(tmp_path)[0].target) == f"{BACKEND}+cpu+{execution}+mixed_bfloat16"
 
 
-def test_two_callbacks_and_validation_change_nothing(tmp_path):
+def test_several_callbacks_in_either_order_and_validation_change_nothing(tmp_path):
     split = {"validation_split": 0.2}
-    both = [watcher(tmp_path / "a"), watcher(tmp_path / "b", target="mixed_float16", every_steps=3)]
+    both = [*watchers(tmp_path / "a")[::-1], *watchers(tmp_path / "b", 3, target="mixed_float16")]
     assert fit(both, fit_options=split) == fit([], fit_options=split)
     assert_all_checked_and_healthy(tmp_path / "a", range(5))
     assert_all_checked_and_healthy(tmp_path / "b", [0, 3, 4])
@@ -123,6 +134,20 @@ def test_a_custom_step_is_checked_on_what_it_really_feeds_its_layers(tmp_path):
     expected = ["encoder/code", "encoder/drop", "encoder", "decoder/out", "decoder"]
     assert names(report.layers) == expected
     assert report.ok  # The unscaled batch would overflow.
+
+
+def test_a_step_that_wraps_kerass_own_has_the_rows_of_the_model(tmp_path):
+    class Wrapping(zoo.Subclassed):
+        def train_step(self, *arguments):
+            return super().train_step(*arguments)
+
+    def build():
+        return Wrapping(layers.Dense(8)), normal(16, 6), zoo.Y[:16], "mse"
+
+    assert fit(watchers(tmp_path), build) == fit([], build)
+    assert_all_checked_and_healthy(tmp_path, range(5))
+    rows = kd.read(tmp_path)[0].report(0).layers
+    assert (rows[-1].kind, rows[0].parent) == ("Wrapping", None)
 
 
 class Restless(layers.Layer):
@@ -155,7 +180,7 @@ def test_state_outside_of_keras_is_left_alone(tmp_path):
         x = normal(20, 6)
         return chain(x, Restless(), layers.Dense(2)), x, zoo.Y, "mse"
 
-    assert fit([watcher(tmp_path)], build, run_eagerly=True) == fit([], build, run_eagerly=True)
+    assert fit(watchers(tmp_path), build, run_eagerly=True) == fit([], build, run_eagerly=True)
     assert_all_checked_and_healthy(tmp_path, range(7))
 
 
@@ -179,7 +204,7 @@ def test_a_layers_own_tf_function_keeps_nothing_of_ours(tmp_path):
         x = normal(20, 6)
         return chain(x, Traced(), layers.Dense(2)), x, zoo.Y, "mse"
 
-    assert fit([watcher(tmp_path)], build) == fit([], build)
+    assert fit(watchers(tmp_path), build) == fit([], build)
     assert_all_checked_and_healthy(tmp_path, range(7))
 
 
@@ -210,7 +235,7 @@ def test_after_ctrl_c_the_model_holds_nothing_of_ours(moment, tmp_path):
         [] if moment == "in a check" else [keras.callbacks.LambdaCallback(**{moment: interrupt})]
     )
     with pytest.raises(KeyboardInterrupt):
-        model.fit(x, zoo.Y, verbose=0, callbacks=[watcher(tmp_path), *others])
+        model.fit(x, zoo.Y, verbose=0, callbacks=[*watchers(tmp_path), *others])
 
     assert model.train_function is step
     assert keras.layers.Layer.__call__ is call
@@ -227,7 +252,7 @@ def test_the_model_can_be_saved_and_cloned_during_fit(tmp_path):
             self.model.save(tmp_path / "model.keras")
             copies.append((keras.models.clone_model(self.model), self.model.get_weights()))
 
-    model.fit(x, y, batch_size=10, verbose=0, callbacks=[watcher(tmp_path / "logs"), Saver()])
+    model.fit(x, y, batch_size=10, verbose=0, callbacks=[*watchers(tmp_path / "logs"), Saver()])
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     clone, weights = copies[-1]
     assert {layer.dtype_policy.name for layer in [*loaded.layers, *clone.layers]} == {"float32"}
@@ -258,7 +283,7 @@ def test_mirrored_training_is_unchanged_and_checked_on_the_whole_batch(tmp_path)
         for build in (zoo.sequential, zoo.unbuilt):
             logs = f"{sys.argv[1]}/{build.__name__}"
             callback = kd.DiffCallback(logs, target="cpu:1+mixed_bfloat16", every_steps=1)
-            assert fit([callback], build) == fit([], build)
+            assert fit([callback, kd.SummaryCallback(logs, every_steps=1)], build) == fit([], build)
             (timeline,) = kd.read(logs)
             reports = [timeline.report(step) for step in timeline.steps]
             assert [report.layers[0].shape[0] for report in reports[:-1]] == [8, 8, 4] * 2

@@ -1,0 +1,238 @@
+"""`SummaryCallback`: activations, gradients, weights and losses for TensorBoard's dashboards."""
+
+import functools
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from kerasdebug.arguments import whole_number
+from kerasdebug.callbacks.base import MAX_FAILURES, WatchingCallback
+from kerasdebug.callbacks.losses import LossTracker
+from kerasdebug.callbacks.schedule import Schedule
+from kerasdebug.callbacks.tap import Moment
+from kerasdebug.capture.backend import dtype_of, load_backend
+from kerasdebug.capture.calls import Call, Tensor
+from kerasdebug.capture.dry_step import DryStep, StepRecord, loss_term
+from kerasdebug.capture.entries import build_for_batch
+from kerasdebug.checker.options import LayerChoice, LayerFilter
+from kerasdebug.errors import UsageError
+from kerasdebug.events.graph import encode_graph
+from kerasdebug.stats.pictures import looks_like_images
+from kerasdebug.summaries import models
+from kerasdebug.summaries.graph import graph_of
+from kerasdebug.summaries.recorder import Recorder, checked_decay
+from kerasdebug.summaries.tensors import as_array
+
+_EVERY_STEPS = 100
+
+
+class SummaryCallback(WatchingCallback):
+    """Logs activations, zero fractions, weights, gradients, losses and the graph.
+
+    Example:
+        model.fit(x, y, callbacks=[kerasdebug.SummaryCallback()])  # tensorboard --logdir logs
+
+    The values are those of the whole real batch, from before its update. Training is
+    bit-identical with and without it.
+
+    Args:
+        log_dir: Where the summaries go, under `summaries/`.
+        every_steps: Log every so many steps. With neither this nor `every_secs`, it is 100.
+        every_secs: Log every so many seconds.
+        layers: Globs over layer paths, or a predicate of the layer. The default is every layer.
+        activations: Whether to log each layer's histogram and share of zeros.
+        gradients: Whether to log each trainable weight's gradient: unscaled, before clipping.
+        weights: Whether to log each trainable weight.
+        losses: Whether to log each loss term, raw and as a moving average over every batch.
+        images: How many input images to log. These are training data: 0 logs none.
+        loss_decay: How much of the moving average is kept at each batch.
+        profile_steps: Profiling is not available yet, and anything but None is an error.
+        initial_step: The first step's number. The default follows the optimizer.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] = "logs",
+        *,
+        every_steps: int | None = None,
+        every_secs: float | None = None,
+        layers: LayerChoice = None,
+        activations: bool = True,
+        gradients: bool = True,
+        weights: bool = True,
+        losses: bool = True,
+        images: int = 3,
+        loss_decay: float = 0.9,
+        profile_steps: tuple[int, int] | None = None,
+        initial_step: int | None = None,
+    ) -> None:
+        if every_steps is None and every_secs is None:
+            every_steps = _EVERY_STEPS
+        super().__init__(log_dir, Schedule(every_steps, every_secs), initial_step)
+        if profile_steps is not None:
+            raise UsageError(
+                "profile_steps= is not available yet. Use "
+                "keras.callbacks.TensorBoard(profile_batch=...) beside this callback."
+            )
+        self._layers = LayerFilter.parse(layers, "layers")
+        self._activations, self._gradients = activations, gradients
+        self._weights, self._losses = weights, losses
+        self._images = whole_number(images or 0, "images", least=0) or 0
+        self._loss_decay = checked_decay(loss_decay)
+        self._backend = load_backend()
+
+    def _begin(self) -> None:
+        choose_rows = self._chosen_rows if self._activations else None
+        self._dry_step: DryStep | None = DryStep(
+            self._backend, self._trainer, choose_rows, self._gradients
+        )
+        self._recorder = Recorder(self._folder, self._loss_decay)
+        self._tracker = LossTracker(self._backend, self._trainer, self._recorder.averages)
+        self._unfinished: tuple[int, float, dict[str, float]] | None = None
+        self._failures = 0
+        self._has_graph = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._tracker.start_epoch()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Runs at every step, since the average takes in every batch."""
+        ended, tracked = time.perf_counter(), {}
+        if self._losses:
+            with self._guard("losses", "The batch's loss could not be read"):
+                tracked = self._tracker.take_step()
+        if self._unfinished is not None:
+            (step, waited, raw), self._unfinished = self._unfinished, None
+            share = waited / (waited + ended - self._tap.step_began)
+            self._recorder.scalars({"input/wait_fraction": share}, step)
+            if self._losses:
+                self._log_losses(step, raw or ({} if tracked else _loss_entries(logs)), tracked)
+
+    def _log_losses(self, step: int, raw: dict[str, float], tracked: dict[str, float]) -> None:
+        for term in raw.keys() - tracked.keys():
+            self._recorder.averages[term].add(raw[term])
+        self._recorder.losses(tracked | raw, step)
+        if not raw and not tracked:
+            message = "No loss is logged: no log entry of train_step has 'loss' in its name."
+            self._warn_once("no loss", message)
+
+    def _look(self, step: int, moment: Moment) -> None:
+        raw: dict[str, float] = {}
+        with self._guard("batch", f"Step {step} could not be logged"):
+            if not self._has_trained:
+                build_for_batch(self._backend, self._trainer, moment.batch)
+            self._log_images(step, moment.batch)
+        if self._dry_step is not None:
+            self._failures += 1
+            with self._guard("dry step", f"Step {step} has no activations or gradients"):
+                records = [self._dry_step.run(share, moment.state) for share in moment.shares]
+                self._log_step(step, moment, records)
+                raw, self._failures = _mean_losses(records, moment), 0
+            if self._failures == MAX_FAILURES:
+                self._dry_step = None
+        with self._guard("weights", f"The weights at step {step} could not be logged"):
+            if self._weights:
+                values = ((x.tag, self._value(x.variable, moment)) for x in self._chosen_weights())
+                self._recorder.histograms(values, step)
+        self._unfinished = (step, moment.waited, raw)
+        self._mention_failure()
+
+    def _log_step(self, step: int, moment: Moment, records: list[StepRecord]) -> None:
+        first, model = records[0], self._trainer
+        if not self._has_graph:
+            if self._layers:
+                self._layers.require_matches(first.calls, model.name)
+            nodes = graph_of(first.calls, model.name, functools.partial(self._device, moment))
+            self._recorder.log.add_graph(step, encode_graph(nodes))
+            self._has_graph = True
+        outputs = (
+            pair for each in records for pair in models.named_outputs(each.activations, model)
+        )
+        self._recorder.activations(outputs, step)
+        rates = [float(as_array(rate)) for rate in first.rates.values()]
+        tags = ["learning_rate", *(f"learning_rate/{n}" for n in range(2, len(rates) + 1))]
+        self._recorder.scalars(dict(zip(tags, rates, strict=False)), step)
+        if self._gradients:
+            self._log_gradients(step, records)
+
+    def _log_gradients(self, step: int, records: list[StepRecord]) -> None:
+        if not records[0].rates:
+            self._warn_once(
+                "no gradients",
+                "No gradients are logged: train_step hands none to a Keras optimizer.",
+            )
+        weight_of_share = self._backend.share_weight(self._trainer)
+
+        def total(key: int) -> Tensor:
+            first, *others = (record.gradients[key] for record in records)
+            summed = sum(others, first)
+            return summed if weight_of_share == 1 else summed * weight_of_share
+
+        weights = [x for x in self._chosen_weights() if id(x.variable) in records[0].gradients]
+        pairs = ((f"{weight.tag}/gradients", total(id(weight.variable))) for weight in weights)
+        self._recorder.histograms(pairs, step)
+
+    def _log_images(self, step: int, batch: Any) -> None:
+        x = batch[0] if isinstance(batch, tuple | list) else batch
+        found = [
+            (path, leaf)
+            for path, leaf in keras.tree.flatten_with_path(x)
+            if hasattr(leaf, "dtype") and looks_like_images(tuple(leaf.shape), dtype_of(leaf))
+        ]
+        for path, leaf in found if self._images else ():
+            tag = "/".join(["images", *map(str, path if len(found) > 1 else ())])
+            self._recorder.images(tag, leaf[: self._images], step)
+
+    def _finish(self, step: int) -> None:
+        self._recorder.log.jobs.wait()
+        self._mention_failure()
+        self._dry_step = None
+
+    def _mention_failure(self) -> None:
+        with self._guard("store", f"Summaries could not be stored in {self._folder}"):
+            if error := self._recorder.log.jobs.take_error():
+                raise error
+
+    def _chosen_rows(self, calls: Mapping[str, Call]) -> set[str]:
+        rows = models.logged_rows(calls)
+        return rows & self._layers.select(calls, self._trainer.name) if self._layers else rows
+
+    def _chosen_weights(self) -> list[models.Weight]:
+        weights, layers = models.weights_of(self._trainer), self._layers
+        name = self._trainer.name
+        return [x for x in weights if layers is None or layers.takes(x.row, x.layer, name)]
+
+    def _value(self, variable: Any, moment: Moment) -> Tensor:
+        return moment.state[id(variable)] if moment.state else variable
+
+    def _device(self, moment: Moment, call: Call) -> str:
+        weights = getattr(call.operation, "trainable_weights", ())
+        if not weights or moment.state:
+            return self._backend.training_device(self._trainer)
+        return self._backend.device_of(self._backend.read(weights[0]))
+
+
+def _loss_entries(logs: Mapping[str, Any] | None) -> dict[str, float]:
+    """The real step's losses. With no running mean behind them, they are the batch's own."""
+    terms = ((loss_term(name), value) for name, value in (logs or {}).items())
+    return {term: float(value) for term, value in terms if term and isinstance(value, float)}
+
+
+def _mean_losses(records: list[StepRecord], moment: Moment) -> dict[str, float]:
+    """Weigh the replicas' losses by their examples, as Keras's logs do."""
+    sizes = (
+        [
+            next((len(x) for x in keras.tree.flatten(share) if hasattr(x, "__len__")), 1)
+            for share in moment.shares
+        ]
+        if len(records) > 1
+        else [1]
+    )
+    return {
+        term: sum(float(as_array(r.losses[term])) * n for r, n in zip(records, sizes, strict=True))
+        / sum(sizes)
+        for term in records[0].losses
+    }

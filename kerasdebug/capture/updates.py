@@ -1,0 +1,150 @@
+"""Catches the gradients that a dry step hands to its optimizers, and leaves the weights alone."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+
+from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.intercept import intercept
+
+
+class Journal:
+    """Puts real variables back as they were. It remembers which ones, for a compiled step."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._variables: dict[int, Any] = {}
+        self._values: dict[int, Tensor] = {}
+
+    def keep(self, variables: Iterable[Any]) -> None:
+        for variable in variables:
+            if id(variable) not in self._values:
+                self._variables[id(variable)] = variable
+                self._values[id(variable)] = self._backend.read(variable)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        try:
+            self.keep(list(self._variables.values()))
+            yield
+        finally:
+            self._restore()
+
+    def _restore(self) -> None:
+        try:
+            for key in list(self._values):
+                self._variables[key].assign(self._values[key])
+                del self._values[key]
+        except KeyboardInterrupt:  # It must not leave half of the weights changed.
+            self._restore()
+            raise
+
+
+class Updates:
+    """The optimizer calls of one dry step.
+
+    An update is put off until a layer is called again, as a GAN's second half does. Only then is
+    it really made, and noted in the journal. So a step with one optimizer writes nothing.
+
+    Attributes:
+        gradients: By the variable's `id`: unscaled, and before clipping.
+        rates: Each optimizer's learning rate, in the order of their use.
+    """
+
+    def __init__(self, backend: Backend, journal: Journal | None, scope: Any) -> None:
+        self.gradients: dict[Any, Tensor] = {}
+        self.rates: dict[Any, Tensor] = {}
+        self._backend = backend
+        self._journal = journal
+        self._scope = scope
+        self._put_off: list[tuple[Any, list[Any], list[Any]]] = []
+        self._optimizers: list[int] = []
+        self._is_inside = False
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for name in ("apply", "stateless_apply"):
+                for kind in _optimizer_classes(keras.optimizers.Optimizer):
+                    if kind is keras.optimizers.Optimizer or name in vars(kind):
+                        undo.enter_context(intercept(kind, name, getattr(self, f"_on_{name}")))
+            yield
+
+    def catch_up(self) -> None:
+        """Make the updates that were put off."""
+        updates, self._put_off = self._put_off, []
+        if not updates or self._journal is None:
+            return
+        self._scope.__exit__()
+        try:
+            for optimizer, gradients, variables in updates:
+                if not optimizer.built:
+                    with keras.name_scope(optimizer.name):
+                        optimizer.build(variables)
+                    optimizer.built = True
+                self._journal.keep([*variables, *optimizer.variables])
+                with self._backend.updating():
+                    self._inside(optimizer.apply, gradients, variables)
+        finally:
+            self._scope.__enter__()
+
+    def _on_apply(
+        self,
+        original: Callable[..., Any],
+        optimizer: Any,
+        grads: Any,
+        trainable_variables: Any = None,
+    ) -> Any:
+        if self._is_inside:
+            return original(optimizer, grads, trainable_variables)
+        variables = list(trainable_variables or optimizer._trainable_variables)
+        self._note(optimizer, grads, variables)
+        if not self._backend.is_stateful:
+            return self._inside(original, optimizer, grads, trainable_variables)
+        copies = [None if grad is None else self._backend.snapshot(grad) for grad in grads]
+        self._put_off.append((optimizer, copies, variables))
+        return None
+
+    def _on_stateless_apply(
+        self,
+        original: Callable[..., Any],
+        optimizer: Any,
+        optimizer_variables: Any,
+        grads: Any,
+        trainable_variables: Any,
+    ) -> Any:
+        if not self._is_inside:
+            with keras.StatelessScope(zip(optimizer.variables, optimizer_variables, strict=True)):
+                self._note(optimizer, grads, optimizer._trainable_variables)
+        return self._inside(original, optimizer, optimizer_variables, grads, trainable_variables)
+
+    def _note(self, optimizer: Any, gradients: Any, variables: list[Any]) -> None:
+        if id(optimizer) not in self._optimizers:
+            self._optimizers.append(id(optimizer))
+            rate = keras.ops.convert_to_tensor(optimizer.learning_rate) * 1
+            self.rates[len(self.rates)] = rate
+        scale = optimizer.scale_loss(1.0)
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if gradient is not None and id(variable) not in self.gradients:
+                dense = self._backend.dense(gradient)
+                is_scaled = not isinstance(scale, float) or scale != 1
+                self.gradients[id(variable)] = (
+                    keras.ops.divide(dense, scale) if is_scaled else dense
+                )
+
+    def _inside(self, function: Callable[..., Any], *args: Any) -> Any:
+        """An optimizer may call another, as loss scaling does, and only the outer one counts."""
+        outer, self._is_inside = self._is_inside, True
+        try:
+            return function(*args)
+        finally:
+            self._is_inside = outer
+
+
+def _optimizer_classes(kind: type) -> list[type]:
+    """Subclasses come first, so that none inherits a parent's interception as its original."""
+    below = (each for child in kind.__subclasses__() for each in _optimizer_classes(child))
+    return list(dict.fromkeys([*below, kind]))

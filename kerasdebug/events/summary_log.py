@@ -1,0 +1,41 @@
+"""The event file under `<log_dir>/summaries`."""
+
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from tensorboard.compat.proto import event_pb2, summary_pb2
+
+from kerasdebug.events.background import BackgroundJobs
+from kerasdebug.events.folders import claim_folder
+from kerasdebug.events.records import EventFile
+from kerasdebug.events.summaries import Value
+
+
+class SummaryLog:
+    """Encodes and appends in the background. The first step decides whether a run is resumed."""
+
+    def __init__(self, log_dir: Path) -> None:
+        self.jobs = BackgroundJobs()
+        self._log_dir = log_dir
+        self._file: EventFile | None = None
+
+    def add(self, step: int, encode: Callable[[], Iterable[Value]]) -> None:
+        """`encode` runs later, so it must hold nothing that training may change."""
+        event = event_pb2.Event(wall_time=time.time(), step=step)
+
+        def write() -> None:
+            event.summary.CopyFrom(summary_pb2.Summary(value=encode()))
+            self._append(event)
+
+        self.jobs.submit(write)
+
+    def add_graph(self, step: int, graph_def: bytes) -> None:
+        event = event_pb2.Event(wall_time=time.time(), step=step, graph_def=graph_def)
+        self.jobs.submit(lambda: self._append(event))
+
+    def _append(self, event: event_pb2.Event) -> None:
+        if self._file is None:
+            folder = claim_folder(self._log_dir, "summaries", resume=event.step > 0)
+            self._file = EventFile(folder, ".summaries")
+        self._file.append(event)

@@ -1,0 +1,1 @@
+"""Statistics of tensors, loss averages and pictures. NumPy only."""

@@ -1,0 +1,37 @@
+"""Moving averages of losses."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass
+class MovingAverage:
+    """An exponential average, debiased: its first value is the first loss, not a tenth of it."""
+
+    decay: float
+    _total: float = 0.0
+    _weight: float = 0.0
+
+    def add(self, value: float) -> None:
+        """Take in a value. NaN and Inf are passed over, since they would never fade."""
+        if math.isfinite(value):
+            self._total = self.decay * self._total + (1 - self.decay) * value
+            self._weight = self.decay * self._weight + (1 - self.decay)
+
+    @property
+    def value(self) -> float:
+        return self._total / self._weight if self._weight else math.nan
+
+
+@dataclass
+class RunningMean:
+    """Follows a mean that is kept as a total and a count, to recover what each step added."""
+
+    _total: float = 0.0
+    _count: float = 0.0
+
+    def advance(self, total: float, count: float) -> float | None:
+        """The mean of what was added since the last call, or None if nothing was."""
+        added, weight = total - self._total, count - self._count
+        self._total, self._count = total, count
+        return added / weight if weight > 0 else None

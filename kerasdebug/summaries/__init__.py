@@ -1,0 +1,1 @@
+"""Turns tensors into summaries for TensorBoard's own dashboards."""
