@@ -115,7 +115,8 @@ def root_computes(calls: Mapping[str, Call]) -> bool:
 
 def _input_names(entry: Call) -> list[str]:
     slots = entry.slots("in")
-    declared = [tensor.name for tensor in declared_inputs(entry.operation)]
+    # A file has the name of the input's layer, which need not be that of its tensor.
+    declared = [x._keras_history.operation.name for x in declared_inputs(entry.operation)]
     if len(declared) == len(slots):
         return declared
     args, _ = entry.arguments.fill(list(range(len(slots))))

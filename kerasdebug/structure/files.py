@@ -1,8 +1,10 @@
 """Tells a file's format by its content, and hands it to that format's reader."""
 
 import contextlib
+import gc
 import mmap
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,19 @@ _META_GRAPH_FIELDS = ("meta_info_def", "graph_def")
 _SAVED_MODEL_FIELDS = ("saved_model_schema_version", "meta_graphs")
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """On a large graph, searching all the new records for cycles takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read_path(path: Path, everything: bool) -> Structure:
     """Read a model's file or folder. No code from it is run."""
     try:

@@ -19,9 +19,10 @@ from kerasdebug.structure.nodes import (
 )
 from kerasdebug.structure.structure import Structure
 
-# "stored" is a weight or a constant, and a "copy" hands each input on as that output. A "bias"
-# may join the operation before it. "impure" gives more than its inputs say.
-Role = Literal["stored", "copy", "pure", "bias", "impure"]
+# "stored" is a weight or a constant, and a "copy" hands each input on as that output. A "bias" or
+# an "activation" may join the operation before it.
+# "impure" gives more than its inputs say.
+Role = Literal["stored", "copy", "pure", "bias", "activation", "impure"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def simplified(
     outputs = outputs and [origins.get(source, source) for source in outputs]
     results = {source.place for source in outputs or ()}
     folded = _folded(operations, inputs, results)
+    operations = _with_derived_constants(operations, folded)
     kept = [at for at, op in enumerate(operations) if at not in folded and op.role != "copy"]
     if not kept:
         return simplified(operations, outputs, format, everything=True)
@@ -72,16 +74,14 @@ def simplified(
         node = _unfolded(operations[place])
         live = [source for source in inputs[place] if source.place not in folded]
         stored[place] = [leaf for source in inputs[place] for leaf in folded.get(source.place, ())]
-        has_weight = any(operations[leaf].value is None for leaf in stored[place])
-        if operations[place].role == "bias" and has_weight and len(live) == 1:
-            before = live[0].place
-            is_private = uses[before] == 1 and before in nodes and before not in results
-            if is_private and _same_scope(nodes[before], node):
+        role, before = operations[place].role, live[0].place if len(live) == 1 else -1
+        is_private = before in nodes and uses[before] == 1 and before not in results
+        if role in ("bias", "activation") and is_private and _same_scope(nodes[before], node):
+            held = stored[place if role == "bias" else before]
+            if any(operations[leaf].value is None for leaf in held):
                 first = nodes.pop(before)
-                node = replace(
-                    first, name=node.name, kind=f"{first.kind}+{node.kind}", outputs=node.outputs
-                )
-                live = list(first.inputs)
+                kind, settings = f"{first.kind}+{node.kind}", {**first.settings, **node.settings}
+                node, live = replace(node, kind=kind, settings=settings), list(first.inputs)
                 stored[place] = list(dict.fromkeys(stored[before] + stored[place]))
         nodes[place] = replace(node, inputs=tuple(live))
     for place, node in nodes.items():
@@ -125,9 +125,23 @@ def _folded(
     return folded
 
 
+def _with_derived_constants(
+    operations: Sequence[Operation], folded: dict[int, list[int]]
+) -> list[Operation]:
+    """Spell a constant that is computed from others as `Kind(those)`, and not as those alone."""
+    spelled = list(operations)
+    for place, leaves in folded.items():
+        values = [operations[leaf].value for leaf in leaves]
+        if operations[place].role != "stored" and None not in values:
+            call = f"{operations[place].node.kind}({','.join(map(value_text, values))})"
+            spelled[place], folded[place] = replace(operations[place], value=call), [place]
+    return spelled
+
+
 def _same_scope(one: Node, other: Node) -> bool:
     scope = one.name.rpartition("/")[0]
-    return bool(scope) and not one.is_input and scope == other.name.rpartition("/")[0]
+    is_beside = scope == other.name.rpartition("/")[0] and one.device == other.device
+    return bool(scope) and is_beside and not one.is_input
 
 
 def _unfolded(op: Operation) -> Node:
@@ -146,6 +160,10 @@ def _holding(node: Node, stored: Sequence[Operation]) -> Node:
 
 
 def _numbered(nodes: dict[int, Node], outputs: Sequence[Source] | None, format: str) -> Structure:
+    # A placeholder whose default is computed can't come first.
+    nodes = {
+        at: replace(n, is_input=False) if n.is_input and n.inputs else n for at, n in nodes.items()
+    }
     order = sorted(nodes, key=lambda place: not nodes[place].is_input)
     places, names = {old: new for new, old in enumerate(order)}, Names()
 

@@ -27,7 +27,11 @@ from kerasdebug.structure.text import shapes_text
 _INPUTS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _COPIES = ("Identity", "IdentityN", "ReadVariableOp")
-_BIASES = ("BiasAdd", "Add", "AddV2")
+_JOINING: Mapping[str, Role] = {
+    **dict.fromkeys(("BiasAdd", "Add", "AddV2"), "bias"),
+    **dict.fromkeys(("Relu", "Relu6", "LeakyRelu", "Elu", "Selu"), "activation"),
+    **dict.fromkeys(("Sigmoid", "Tanh", "Softmax", "Softplus"), "activation"),
+}
 _UPKEEP_OPS = re.compile(
     r"NoOp|Assign.*|(Resource)?(Sparse)?Apply.*|(Resource)?Scatter(Nd)?(Update|Add|Sub)"
     r"|Save(V2|Slices)?|Restore(V2|Slice)?|MergeV2Checkpoints|VarIsInitializedOp"
@@ -137,7 +141,7 @@ def _operation(graph: FlatGraph, name: str, node: Node, is_end: bool) -> Operati
         # A last Identity is there to give a result its name.
         names_result = is_end and flat.op == "Identity" and not _AUTOMATIC_COPY.search(name)
         role = "pure" if names_result else "copy"
-    return Operation(node, "bias" if flat.op in _BIASES else role)
+    return Operation(node, _JOINING.get(flat.op, role))
 
 
 def _without_upkeep(graph: FlatGraph, sources: Mapping[str, Sequence[str]]) -> set[str]:

@@ -13,6 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from kerasdebug.diff.records import LayerValues, Side
+from kerasdebug.diff.report import Report
 from kerasdebug.events import format
 from tests.browser import LOADERS, tensorboard
 from tests.events import synthetic
@@ -443,3 +444,22 @@ def test_what_cannot_be_read_gives_a_message_while_the_rest_shows(visit, logs, m
     expect(tab.frame.locator("#no-values")).to_contain_text("is gone")
     expect(tab.frame.locator("[data-picture=pooled]")).to_be_visible()
     assert fault_box(tab)[0] == pytest.approx(340 / 480, abs=0.01)
+
+
+def test_a_layers_panel_shows_its_line_and_its_neighbours(visit, logs):
+    planted = report({"l2_norm": "precision", "dense_1": "unchecked"})
+    inputs = {"l2_norm": ("relu", "dense_1"), "logits": ("l2_norm",)}
+    layers = [
+        dataclasses.replace(row, line=f"<b>{row.name}</b> <- 1,2", inputs=inputs.get(row.name, ()))
+        for row in planted.layers
+    ]
+    write_log(
+        logs, {0: Report(layers, planted.reference, planted.target, planted.output, planted.values)}
+    )
+    tab = visit()
+    expect(tab.frame.locator("#layer-line")).to_have_text("<b>l2_norm</b> <- 1,2")
+    expect(tab.frame.locator("#fed-by button")).to_have_text(["1 reluok", "2 dense_1unchecked"])
+    tab.frame.locator("#feeds button").click()
+    expect_choice(tab, "logits", 0)
+    expect(tab.frame.locator("#fed-by .badge")).to_have_text("precision")
+    expect(tab.frame.locator("#feeds")).to_have_count(0)
