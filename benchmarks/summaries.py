@@ -137,9 +137,7 @@ def memory_cost(logs: str) -> None:
 
     activations = sum(4 * len(X) * np.prod(x.output.shape[1:]) for x in build_model().layers)
     plain, ours = (statistics.median(peak(mode) for _ in range(3)) for mode in ("plain", "ours"))
-    print(
-        f"Extra peak memory: {(ours - plain) / activations:.2f} × one pass's activations (goal: 1.2)"
-    )
+    print(f"Extra peak memory: {(ours - plain) / activations:.2f} × the activations (goal: 1.2)")
     print(f"  that is {(ours - plain) / 1e6:.0f} MB, beside {activations / 1e6:.0f} MB")
     if IS_TENSORFLOW:
         print(f"  by hand: {(peak('hand') - plain) / 1e6:.0f} MB")

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 
-from kerasdebug.capture.backend import Backend, FlatFunction, StopStep, dtype_of
+from kerasdebug.capture.backend import Backend, StopStep
 from kerasdebug.capture.calls import Call, Plan, Slot, Template, Tensor
+from kerasdebug.capture.compiled import CompiledRuns, Result, Tensors
 from kerasdebug.capture.entries import has_custom_step, outermost_names
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.capture.subject import (
@@ -23,11 +24,8 @@ from kerasdebug.capture.subject import (
 from kerasdebug.capture.updates import Journal, Updates
 from kerasdebug.capture.watcher import Watcher
 
-_KEPT_TRACES = 8
-_PARTS = ("activations", "gradients", "losses", "rates")
 
-
-@dataclass
+@dataclass(frozen=True)
 class StepRecord:
     """What one step computes on one batch.
 
@@ -39,18 +37,11 @@ class StepRecord:
         rates: Each optimizer's learning rate, by the order of their use.
     """
 
-    calls: Mapping[str, Call] = field(default_factory=dict)
-    activations: dict[Slot, Tensor] = field(default_factory=dict)
-    gradients: dict[int, Tensor] = field(default_factory=dict)
-    losses: dict[str, Tensor] = field(default_factory=dict)
-    rates: dict[int, Tensor] = field(default_factory=dict)
-
-
-@dataclass
-class _Compiled:
-    function: FlatFunction | None = None
-    calls: Mapping[str, Call] = field(default_factory=dict)
-    keys: list[tuple[str, Any]] = field(default_factory=list)
+    calls: Mapping[str, Call]
+    activations: Mapping[Slot, Tensor]
+    gradients: Mapping[int, Tensor]
+    losses: Mapping[str, Tensor]
+    rates: Mapping[int, Tensor]
 
 
 def loss_term(name: str) -> str | None:
@@ -82,7 +73,7 @@ class DryStep:
         self._choose_rows = choose_rows
         self._wants_gradients = gradients
         self._journal = Journal(backend)
-        self._traces: dict[Any, _Compiled] = {}
+        self._runs = CompiledRuns(backend)
 
     def run(self, batch: Any, state: Mapping[int, Tensor]) -> StepRecord:
         backend, model = self._backend, self._model
@@ -91,41 +82,21 @@ class DryStep:
             if backend.is_stateful and has_custom_step(model):
                 self._journal.keep(model.weights)  # It may write to them behind Keras's back.
             execution = backend.training_execution(model)
+            template, tensors = Template.split(batch)
+
+            def step(inputs: Tensors, state: Tensors) -> Result:
+                return self._step(template.fill(list(inputs.values())), state)
+
+            parts = (dict(enumerate(tensors)), state)
             # Torch's compiler takes a minute, and draws other masks whatever is done here.
             if execution in ("eager", "compiled"):
-                return self._step(batch, state)
-            return self._compiled(batch, state, execution, settings_of(layers))
+                calls, results = step(*parts)
+            else:
+                depends_on = (repr(template), settings_of(layers))
+                calls, results = self._runs.call(step, parts, execution, depends_on)
+        return StepRecord(calls, *results)
 
-    def _compiled(
-        self, batch: Any, state: Mapping[int, Tensor], execution: str, settings: Any
-    ) -> StepRecord:
-        template, tensors = Template.split(batch)
-        key = (repr(template), tuple((tuple(x.shape), dtype_of(x)) for x in tensors), settings)
-        compiled = self._traces.pop(key, None)
-        if compiled is None:
-            compiled = _Compiled()
-            flat = functools.partial(self._flat_step, compiled, template, list(state))
-            compiled.function = self._backend.compile(flat, execution)
-        assert compiled.function is not None
-        outputs = compiled.function([*state.values(), *tensors])
-        self._traces[key] = compiled
-        if len(self._traces) > _KEPT_TRACES:
-            del self._traces[next(iter(self._traces))]
-        record = StepRecord(compiled.calls)
-        for (part, name), output in zip(compiled.keys, outputs, strict=True):
-            getattr(record, part)[name] = output
-        return record
-
-    def _flat_step(
-        self, compiled: _Compiled, template: Template, keys: list[int], tensors: list[Tensor]
-    ) -> list[Tensor]:
-        state = dict(zip(keys, tensors, strict=False))
-        record = self._step(template.fill(tensors[len(keys) :]), state)
-        compiled.calls = record.calls
-        compiled.keys = [(part, name) for part in _PARTS for name in getattr(record, part)]
-        return [getattr(record, part)[name] for part, name in compiled.keys]
-
-    def _step(self, batch: Any, state: Mapping[int, Tensor]) -> StepRecord:
+    def _step(self, batch: Any, state: Tensors) -> Result:
         backend, model = self._backend, self._model
         layers = tuple(layers_of(model))
         # From zero, the running means in the logs are this batch's own values.
@@ -134,7 +105,9 @@ class DryStep:
             state = {**state, **{id(variable): zeros for variable, zeros in zeroed}}
         known = live_values(backend, model, state)
         plan = Plan(None if self._choose_rows else frozenset())
-        watcher, terms, logs = Watcher(backend, members_of(layers), plan), {}, {}
+        watcher = Watcher(backend, members_of(layers), plan)
+        terms: dict[Any, Tensor] = {}
+        logs: Any = {}
         name_of = outermost_names(model)
 
         def name_outermost(layer: Any) -> str:
@@ -164,13 +137,9 @@ class DryStep:
             if term is not None
         }
         rows = self._choose_rows(watcher.calls) if self._choose_rows else set()
-        return StepRecord(
-            watcher.calls,
-            {s: x for s, x in watcher.values.items() if s.role == "out" and s.row in rows},
-            updates.gradients if self._wants_gradients else {},
-            losses,
-            updates.rates,
-        )
+        outputs = {s: x for s, x in watcher.values.items() if s.role == "out" and s.row in rows}
+        gradients = updates.gradients if self._wants_gradients else {}
+        return watcher.calls, [outputs, gradients, losses, updates.rates]
 
 
 def _split_loss(

@@ -146,5 +146,6 @@ class Updates:
 
 def _optimizer_classes(kind: type) -> list[type]:
     """Subclasses come first, so that none inherits a parent's interception as its original."""
-    below = (each for child in kind.__subclasses__() for each in _optimizer_classes(child))
+    children: list[type] = kind.__subclasses__()
+    below = (each for child in children for each in _optimizer_classes(child))
     return list(dict.fromkeys([*below, kind]))

@@ -1,5 +1,7 @@
 """Values for TensorBoard's own dashboards: scalars, histograms and images."""
 
+from typing import TypeAlias
+
 import numpy as np
 from tensorboard.compat.proto import summary_pb2
 from tensorboard.plugins.histogram import metadata as histogram_metadata
@@ -11,7 +13,7 @@ from kerasdebug.diff.records import Array
 from kerasdebug.stats.pictures import png
 from kerasdebug.stats.statistics import Statistics
 
-Value = summary_pb2.Summary.Value
+Value: TypeAlias = summary_pb2.Summary.Value
 
 _STATISTICS = summary_pb2.SummaryMetadata(
     plugin_data=summary_pb2.SummaryMetadata.PluginData(plugin_name="kerasdebug_statistics")

@@ -4,14 +4,14 @@ import contextlib
 import functools
 import platform
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 
-from kerasdebug.capture.backend import Backend, FlatFunction, dtype_of
-from kerasdebug.capture.calls import Call, Plan, Slot, Tensor, Trace
+from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.calls import Plan, Tensor, Trace
+from kerasdebug.capture.compiled import CompiledRuns, Result, Tensors
 from kerasdebug.capture.subject import (
     Subject,
     attributes_restored,
@@ -24,9 +24,6 @@ from kerasdebug.diff.records import Side
 from kerasdebug.diff.render import count
 from kerasdebug.targets.precision import Recast, own_policy
 from kerasdebug.version import __version__
-
-# Each batch shape needs up to four: the own, carried and untouched passes, and a reference's.
-_KEPT_TRACES = 32
 
 
 @dataclass(frozen=True)
@@ -55,15 +52,6 @@ class Setup:
         }
 
 
-@dataclass
-class _Compiled:
-    """A compiled pass, with what its watcher saw while it was traced."""
-
-    function: FlatFunction | None = None
-    calls: Mapping[str, Call] = field(default_factory=dict)
-    positions: dict[Slot, int] = field(default_factory=dict)
-
-
 class LocalTarget:
     """Runs the user's own model object, with borrowed policies and weights passed in."""
 
@@ -72,7 +60,7 @@ class LocalTarget:
         self._backend = backend
         self._model = model
         self._recast: Recast | None = None
-        self._traces: dict[Any, _Compiled] = {}
+        self._runs = CompiledRuns(backend)
         self._variants: dict[Setup, LocalTarget] = {setup: self}
 
     @functools.cached_property
@@ -131,77 +119,38 @@ class LocalTarget:
         backend, device = self._backend, self.setup.device
         recast = self._recast_for(subject)
 
-        def place(values: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+        def place(values: Tensors) -> dict[Any, Tensor]:
             return {key: backend.place(value, device) for key, value in values.items()}
 
+        def watch(weights: Tensors, inputs: Tensors, feeds: Tensors) -> Result:
+            watcher = Watcher(backend, subject.members, replace(plan, feeds=feeds))
+            with (
+                attributes_restored(subject.layers),
+                recast.applied(subject.layers),
+                stateless(backend, [(subject.variables[k], v) for k, v in weights.items()]),
+            ):
+                for entry in subject.entries:
+                    watcher.run(entry, inputs)
+            return watcher.calls, [watcher.values]
+
         with backend.on_device(device), backend.isolated(subject.layers):
-            weights, inputs, feeds = map(place, (subject.weights, subject.inputs, plan.feeds))
+            weights = place(subject.weights)
             for key in recast.variable_dtypes.keys() & weights.keys():
                 weights[key] = keras.ops.cast(weights[key], recast.variable_dtypes[key])
-            subject = replace(subject, weights=weights, inputs=inputs)
-            plan = replace(plan, feeds=feeds)
-            return self._watch(subject, plan) if self.is_eager else self._compiled(subject, plan)
+            parts = (weights, place(subject.inputs), place(plan.feeds))
+            if self.is_eager:
+                calls, (values,) = watch(*parts)
+            else:
+                entries = tuple((entry.name, repr(entry.arguments)) for entry in subject.entries)
+                depends_on = (entries, settings_of(subject.layers), plan.record)
+                calls, (values,) = self._runs.call(watch, parts, self.setup.execution, depends_on)
+        return Trace(calls, values)
 
     def _recast_for(self, subject: Subject) -> Recast:
         if self._recast is None:
             whole = replace(subject, layers=tuple(layers_of(self._model)))
             self._recast = Recast(self._backend, whole, self.setup.policies(whole.layers))
         return self._recast
-
-    def _watch(self, subject: Subject, plan: Plan) -> Trace:
-        watcher = Watcher(self._backend, subject.members, plan)
-        with self._borrowed(subject):
-            for entry in subject.entries:
-                watcher.run(entry, subject.inputs)
-        return Trace(watcher.calls, watcher.values)
-
-    @contextlib.contextmanager
-    def _borrowed(self, subject: Subject) -> Iterator[None]:
-        values = [(subject.variables[key], value) for key, value in subject.weights.items()]
-        with (
-            attributes_restored(subject.layers),
-            self._recast_for(subject).applied(subject.layers),
-            stateless(self._backend, values),
-        ):
-            yield
-
-    def _compiled(self, subject: Subject, plan: Plan) -> Trace:
-        parts = (subject.weights, subject.inputs, plan.feeds)
-        key = (
-            tuple((entry.name, repr(entry.arguments)) for entry in subject.entries),
-            tuple((k, tuple(v.shape), dtype_of(v)) for part in parts for k, v in part.items()),
-            settings_of(subject.layers),
-            plan.record,
-        )
-        compiled = self._traces.pop(key, None) or self._compile(subject, plan)
-        assert compiled.function is not None
-        outputs = compiled.function([value for part in parts for value in part.values()])
-        self._traces[key] = compiled
-        if len(self._traces) > _KEPT_TRACES:
-            del self._traces[next(iter(self._traces))]
-        return Trace(compiled.calls, {slot: outputs[at] for slot, at in compiled.positions.items()})
-
-    def _compile(self, subject: Subject, plan: Plan) -> _Compiled:
-        keys: list[list[Any]] = [
-            list(part) for part in (subject.weights, subject.inputs, plan.feeds)
-        ]
-        # The function outlives this check, and must not keep its tensors alive.
-        subject, plan = replace(subject, weights={}, inputs={}), replace(plan, feeds={})
-        compiled = _Compiled()
-
-        def flat_pass(tensors: list[Tensor]) -> list[Tensor]:
-            rest = iter(tensors)
-            weights, inputs, feeds = ({key: next(rest) for key in part} for part in keys)
-            filled = replace(subject, weights=weights, inputs=inputs)
-            trace = self._watch(filled, replace(plan, feeds=feeds))
-            distinct = {id(value): value for value in trace.values.values()}
-            order = {key: position for position, key in enumerate(distinct)}
-            compiled.calls = trace.calls
-            compiled.positions = {slot: order[id(value)] for slot, value in trace.values.items()}
-            return list(distinct.values())
-
-        compiled.function = self._backend.compile(flat_pass, self.setup.execution)
-        return compiled
 
 
 def computing_layers(model: Any) -> list[Any]:

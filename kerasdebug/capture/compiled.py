@@ -1,0 +1,62 @@
+"""Compiles a watched run once for each set of shapes, and keeps what its watcher saw."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kerasdebug.capture.backend import Backend, FlatFunction, dtype_of
+from kerasdebug.capture.calls import Call, Tensor
+
+Tensors = Mapping[Any, Tensor]
+Result = tuple[Mapping[str, Call], Sequence[Tensors]]
+Run = Callable[..., Result]
+
+# Each batch shape takes up to four: the own, carried and untouched passes, and a reference's.
+_KEPT_TRACES = 32
+
+
+@dataclass
+class _Trace:
+    run: Run | None = None  # Only while it is called, since it holds that call's tensors.
+    function: FlatFunction | None = None
+    calls: Mapping[str, Call] = field(default_factory=dict)
+    positions: list[dict[Any, int]] = field(default_factory=list)
+
+
+class CompiledRuns:
+    """The most recently used traces."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._traces: dict[Hashable, _Trace] = {}
+
+    def call(self, run: Run, parts: Sequence[Tensors], execution: str, key: Hashable) -> Result:
+        """Give `run(*parts)`, compiled. `key` stands for all else that `run` depends on."""
+        layout = [[(k, tuple(v.shape), dtype_of(v)) for k, v in part.items()] for part in parts]
+        key = (key, execution, tuple(map(tuple, layout)))
+        trace = self._traces.pop(key, None) or self._compile([[*part] for part in parts], execution)
+        assert trace.function is not None
+        trace.run = run
+        try:
+            outputs = trace.function([value for part in parts for value in part.values()])
+        finally:
+            trace.run = None
+        self._traces[key] = trace
+        if len(self._traces) > _KEPT_TRACES:
+            del self._traces[next(iter(self._traces))]
+        return trace.calls, [{k: outputs[at] for k, at in part.items()} for part in trace.positions]
+
+    def _compile(self, keys: list[list[Any]], execution: str) -> _Trace:
+        trace = _Trace()
+
+        def flat_run(tensors: list[Tensor]) -> list[Tensor]:
+            assert trace.run is not None
+            rest = iter(tensors)
+            trace.calls, results = trace.run(*({k: next(rest) for k in part} for part in keys))
+            distinct = {id(value): value for part in results for value in part.values()}
+            order = {key: position for position, key in enumerate(distinct)}
+            trace.positions = [{k: order[id(v)] for k, v in part.items()} for part in results]
+            return list(distinct.values())
+
+        trace.function = self._backend.compile(flat_run, execution)
+        return trace
