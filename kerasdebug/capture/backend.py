@@ -257,6 +257,11 @@ def dtype_of(tensor: Tensor) -> str:
     return _dtype_name(tensor.dtype)
 
 
+def shape_of(tensor: Tensor) -> tuple[int | None, ...]:
+    """A traced tensor may have unknown sizes, or even an unknown rank, given here as one size."""
+    return (None,) if getattr(tensor.shape, "rank", 0) is None else tuple(tensor.shape)
+
+
 @functools.cache
 def _dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from kerasdebug.capture.backend import Backend, dtype_of
+from kerasdebug.capture.backend import Backend, dtype_of, shape_of
 from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, Template, Tensor
 from kerasdebug.capture.intercept import Handler, intercept, via_stateless_call
 from kerasdebug.capture.subject import Entry
@@ -127,7 +127,7 @@ class Watcher:
         if self._plan.record is None:
             self.values[slot] = self._backend.snapshot(value)
         fed = self._plan.feeds.get(slot)
-        if fed is None or tuple(fed.shape) != tuple(value.shape):
+        if fed is None or shape_of(fed) != shape_of(value):
             frame.call.unshared_draws |= bool(self._plan.guide)
             return value
         return self._backend.snapshot(keras.ops.cast(fed, dtype_of(value)))
@@ -202,7 +202,7 @@ class Watcher:
     def _note(self, call: Call, role: Role, at: int, tensor: Tensor, frame: _Frame | None) -> Slot:
         slot = Slot(call.name, role, at)
         call.dtypes[slot] = dtype_of(tensor)
-        call.shapes[slot] = tuple(tensor.shape)
+        call.shapes[slot] = shape_of(tensor)
         if frame and (origin := frame.known.get(self._backend.identity(tensor))):
             call.sources[slot] = origin[0]
         return slot

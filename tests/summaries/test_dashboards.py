@@ -72,5 +72,7 @@ def test_the_built_in_dashboards_are_filled(logs, loader):
         expect(pictures.first).to_have_js_property("naturalWidth", 24)
         visit("graphs", "")
         expect(page.locator("tf-graph-scene g.node[data-name='conv1']")).to_be_visible()
-        expect(page.locator("paper-radio-button[name='device']")).to_be_enabled()
+        controls = page.locator("tf-graph-controls")
+        controls.locator("paper-radio-button", has_text="Device").click()
+        expect(controls.get_by_text("CPU:0")).to_be_visible()
         assert tab.errors == []
