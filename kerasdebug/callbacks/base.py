@@ -18,9 +18,6 @@ from kerasdebug.checker.sides import ReferenceFailed
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 from kerasdebug.events.folders import prepare_log_dir
 
-# What fails this often in a row is given up, since each try may compile for minutes.
-MAX_FAILURES = 3
-
 
 class WatchingCallback(keras.callbacks.Callback):
     """A callback that looks at the steps that are due."""

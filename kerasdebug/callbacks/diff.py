@@ -9,8 +9,8 @@ import keras
 
 from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks import terminal
-from kerasdebug.callbacks.base import MAX_FAILURES, WatchingCallback
-from kerasdebug.callbacks.schedule import Schedule
+from kerasdebug.callbacks.base import WatchingCallback
+from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
 from kerasdebug.callbacks.story import Story
 from kerasdebug.callbacks.tap import Moment
 from kerasdebug.capture import entries

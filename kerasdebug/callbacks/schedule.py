@@ -6,6 +6,8 @@ import numbers
 from kerasdebug.arguments import whole_number
 from kerasdebug.errors import UsageError
 
+# What fails this often in a row is given up, since each try may compile for minutes.
+MAX_FAILURES = 3
 _TIME_SHARE = 0.05
 # The first run also compiles. Until a second is timed, take it to cost this share of the first.
 _LATER_RUN_GUESS = 0.1

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 from kerasdebug.arguments import whole_number
-from kerasdebug.callbacks.base import MAX_FAILURES, WatchingCallback
+from kerasdebug.callbacks.base import WatchingCallback
 from kerasdebug.callbacks.losses import LossTracker
-from kerasdebug.callbacks.schedule import Schedule
+from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
 from kerasdebug.callbacks.tap import Moment
 from kerasdebug.capture.backend import dtype_of, load_backend
 from kerasdebug.capture.calls import Call, Tensor

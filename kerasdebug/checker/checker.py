@@ -4,8 +4,6 @@ import functools
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Tensor, Trace
 from kerasdebug.capture.structure import RowLine, lines_of, root_computes
@@ -13,13 +11,14 @@ from kerasdebug.capture.subject import Subject
 from kerasdebug.capture.watcher import interceptions
 from kerasdebug.capture.wiring import untangled
 from kerasdebug.checker import sides as setting_up
+from kerasdebug.checker.looks import row_metrics
 from kerasdebug.checker.options import Options
 from kerasdebug.checker.outputs import OutputJudge, output_slots
 from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.rows import Outcome, RowJudge
 from kerasdebug.checker.sides import Place
 from kerasdebug.diff.measure import pooled_difference, relative_error
-from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics
+from kerasdebug.diff.records import FAULTS, Array, LayerDiff, LayerValues, Metrics
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.verdicts import unchecked
 
@@ -161,35 +160,12 @@ def _row(
 
 
 def _metrics(passes: Passes, outcome: Outcome, carried_error: float) -> Metrics:
-    judgement, slot, first, final = outcome.judgement, outcome.slot, outcome.first, outcome.final
-    verdict, symptom, cause = judgement.verdict, judgement.symptom, judgement.cause
-    if slot is None or first is None or final is None:
-        nothing = 0.0 if verdict == "ok" else math.nan
-        return Metrics(
-            verdict, nothing, carried_error, rms_ratio=nothing, symptom=symptom, cause=cause
-        )
-    if verdict in FAULTS:
-        expected, actual = passes.pair(slot)
-        difference = pooled_difference(expected, actual, passes.channel_axis(slot, expected.ndim))
-    else:
-        with np.errstate(over="ignore"):
-            difference = np.array(first.peaks).astype(np.float32).reshape(-1, 1)
-    explained = max(0.0, first.error - final.error) if verdict == "ok" else 0.0
-    return Metrics(
-        verdict=verdict,
-        own_error=first.error,
-        carried_error=carried_error,
-        limit=final.limit + explained,
-        rms_ratio=final.rms_ratio,
-        scale_ratio=final.scale_ratio,
-        channel_ratio=final.channel_ratio,
-        element_ratio=final.element_ratio,
-        max_abs_error=first.max_abs_error,
-        nonfinite=first.nonfinite,
-        symptom=symptom,
-        cause=cause,
-        difference=difference,
-    )
+    def picture() -> Array:
+        assert outcome.slot is not None
+        expected, actual = passes.pair(outcome.slot)
+        return pooled_difference(expected, actual, passes.channel_axis(outcome.slot, expected.ndim))
+
+    return row_metrics(outcome.judgement, outcome.first, outcome.final, carried_error, picture)
 
 
 def _values(passes: Passes, name: str, slot: Slot | None) -> LayerValues | None:

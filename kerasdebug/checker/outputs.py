@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
+from kerasdebug.checker.looks import measure_noise, output_metrics, output_severity
 from kerasdebug.checker.passes import Passes
-from kerasdebug.checker.rows import measure_noise
 from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure
-from kerasdebug.diff.records import Array, Metrics, Verdict
-from kerasdebug.diff.render import count
+from kerasdebug.diff.records import Array, Metrics
 from kerasdebug.targets.protocol import Target
 
 # Measuring noise takes four passes, so it is reused until the error has grown this many times.
@@ -71,7 +70,7 @@ class OutputJudge:
             limit = self._noise[slot].limit
             ratio = measured[slot].error / limit if limit else math.inf
             measured[slot] = replace(measured[slot], limit=limit, rms_ratio=ratio)
-        return _metrics(max(measured.values(), key=_severity), fmt)
+        return output_metrics(max(measured.values(), key=output_severity), fmt)
 
     def _is_stale(self, slot: Slot, measured: Measurement, has_faults: bool) -> bool:
         if (known := self._noise.get(slot)) is None:
@@ -111,29 +110,3 @@ class OutputJudge:
 def output_slots(passes: Passes) -> list[Slot]:
     calls = passes.expected.calls
     return [slot for entry in passes.subject.entries for slot in calls[entry.name].slots("out")]
-
-
-def _severity(measured: Measurement) -> tuple[bool, bool, float]:
-    return measured.nonfinite > 0, measured.rms_ratio > 1, measured.error
-
-
-def _metrics(measured: Measurement, fmt: NumberFormat) -> Metrics:
-    verdict: Verdict = "ok"
-    cause = ""
-    if measured.nonfinite:
-        verdict, cause = "nonfinite", f"NaN or Inf differ in {count(measured.nonfinite, 'place')}."
-    elif not measured.rms_ratio <= 1:
-        verdict = "precision" if fmt.is_half else "wrong"
-        cause = f"they are {measured.error:.2g} apart, and rounding explains {measured.limit:.2g}."
-    elif measured.error > limits.MAX_OWN_ERROR:
-        cause = f"rounding in {fmt.name} adds up to {measured.error:.0%} of the outputs."
-    return Metrics(
-        verdict,
-        carried_error=measured.error,
-        limit=measured.limit,
-        rms_ratio=measured.rms_ratio,
-        max_abs_error=measured.max_abs_error,
-        nonfinite=measured.nonfinite,
-        symptom="" if verdict == "ok" else "differ",
-        cause=cause,
-    )

@@ -1,20 +1,26 @@
 """Judges each row: a first look at the own pass, and a second for the few that fail it."""
 
 import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
 
 from kerasdebug.capture.calls import ROOT, Plan, Slot
+from kerasdebug.checker.looks import (
+    count_nonfinite,
+    largest_finite,
+    measure_noise,
+    rounding_shift,
+    worst_of,
+)
 from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.replay import Operands, Replay, route
 from kerasdebug.diff import limits, verdicts
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.records import Array
-from kerasdebug.diff.rounding import jitter_size, jittered, rounded
+from kerasdebug.diff.rounding import rounded
 from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
 from kerasdebug.errors import brief
 from kerasdebug.targets.protocol import Target
@@ -76,7 +82,7 @@ class RowJudge:
             return Outcome(OK if call.children else unchecked("it gives no tensor."))
 
         first = {slot: self._measure(name, slot, *passes.pair(slot)) for slot in slots}
-        slot = _worst(first)
+        slot = worst_of(first)
         outcome = Outcome(OK, slot, first[slot], first[slot])
         failed = [slot for slot in slots if not is_healthy(first[slot])]
         if not failed:
@@ -93,7 +99,7 @@ class RowJudge:
         self, name: str, failed: list[Slot], first: Mapping[Slot, Measurement], explain: bool
     ) -> Outcome:
         passes, replay = self._passes, Replay(self._passes, name)
-        slot = _worst(first)
+        slot = worst_of(first)
         if (maker := self._spoiled_by(replay)) is not None:
             fmt = passes.number_format(maker).name
             cause = f"it is fed values that {self._label(maker)} has already lost in {fmt}."
@@ -139,7 +145,7 @@ class RowJudge:
             is_probe = self._probe is passes.reference
             before = expected if is_probe else replay.run(self._probe, ours, slots)
             for slot in centre.keys() & before.keys():
-                shifts[slot] = _shift(before[slot], centre[slot])
+                shifts[slot] = rounding_shift(before[slot], centre[slot])
                 expected[slot] = _moved(expected[slot], before[slot], centre[slot])
 
         def worst(noise: Mapping[Slot, Array]) -> _SecondLook:
@@ -149,7 +155,7 @@ class RowJudge:
             }
             most_moved = max(slots, key=shifts.__getitem__)
             slot = (
-                most_moved if shifts[most_moved] > limits.MAX_ROUNDING_SHIFT else _worst(measured)
+                most_moved if shifts[most_moved] > limits.MAX_ROUNDING_SHIFT else worst_of(measured)
             )
             return _SecondLook(slot, measured[slot], shifts[slot])
 
@@ -197,7 +203,7 @@ class RowJudge:
             row_type="model" if name == ROOT else "layer" if is_layer else "operation",
             number_format=fmt,
             measured=look.measured,
-            nonfinite_counts=(_count_nonfinite(expected), _count_nonfinite(actual)),
+            nonfinite_counts=(count_nonfinite(expected), count_nonfinite(actual)),
             shapes=None if expected.shape == actual.shape else (expected.shape, actual.shape),
             known_difference=passes.target.explain(passes.subject, name, call.operation),
         )
@@ -212,7 +218,7 @@ class RowJudge:
         exact, narrow = replay.exact, replay.as_rounded_in(trace)
         inputs = [x for slot, x in exact.tensors.items() if narrow.tensors[slot] is not x]
         weights = [w for key, w in exact.weights.items() if narrow.weights[key] is not w]
-        has_nonfinite = any(map(_count_nonfinite, exact.tensors.values()))
+        has_nonfinite = any(map(count_nonfinite, exact.tensors.values()))
         with np.errstate(over="ignore", invalid="ignore"):
             squares = [np.square(x, dtype=np.float64).sum(axis=-1) for x in inputs if x.ndim]
         return replace(
@@ -220,10 +226,10 @@ class RowJudge:
             clears_in_float32=True,
             rounding_shift=look.shift,
             has_whole_inputs=any(np.array_equal(x, np.rint(x)) for x in inputs),
-            largest_input=_largest(inputs),
-            largest_weight=_largest(weights),
-            largest_output=_largest([expected if target_is_coarse else actual]),
-            largest_sum_of_squares=_largest(squares),
+            largest_input=largest_finite(inputs),
+            largest_weight=largest_finite(weights),
+            largest_output=largest_finite([expected if target_is_coarse else actual]),
+            largest_sum_of_squares=largest_finite(squares),
             nonfinite_op=None
             if has_nonfinite or fmt.name != "float16"
             else side.first_nonfinite_op(*replay.request(exact, [])),
@@ -261,46 +267,6 @@ class RowJudge:
         return name or self._passes.subject.model.name
 
 
-def measure_noise(
-    run: Callable[[Callable[[Array], Array]], Mapping[Slot, Array]],
-    centre: Mapping[Slot, Array],
-    number_format: limits.NumberFormat,
-    jitters: int,
-) -> dict[Slot, Array]:
-    """How far each float element moves under jitter, scaled up to the format's step.
-
-    `run` applies the change that it is given to the operands, and returns the results.
-    """
-    size = jitter_size("float64" if number_format.name == "float64" else "float32")
-    squares = {slot: np.zeros(x.shape) for slot, x in centre.items() if x.dtype.kind == "f"}
-    for seed in range(jitters):
-        moved = run(functools.partial(jittered, seed=seed, size=size))
-        for slot, total in squares.items():
-            if slot in moved and moved[slot].shape == total.shape:
-                with np.errstate(invalid="ignore", over="ignore"):
-                    change = np.square(moved[slot] - centre[slot], dtype=np.float64)
-                total += np.where(np.isfinite(change), change, 0)
-    scale = number_format.step / size
-    return {slot: np.sqrt(total / jitters) * scale for slot, total in squares.items()}
-
-
-def _worst(measured: Mapping[Slot, Measurement]) -> Slot:
-    def severity(slot: Slot) -> tuple[bool, bool, float]:
-        return not is_healthy(measured[slot]), measured[slot].nonfinite > 0, measured[slot].ratio
-
-    return max(measured, key=severity)
-
-
-def _shift(before: Array, after: Array) -> float:
-    if before.shape != after.shape or _count_nonfinite(after) > _count_nonfinite(before):
-        return math.inf
-    if before.size < limits.MIN_ELEMENTS_FOR_SHARES:
-        return 0.0
-    # An integer that is off by one is as wrong as any other.
-    is_float = before.dtype.kind == "f"
-    return relative_error(before, after) if is_float else float(np.mean(before != after))
-
-
 def _moved(expected: Array, before: Array, after: Array) -> Array:
     """Move the reference as the probe moved, so that a fault of the reference itself stays."""
     if before is expected or not (expected.shape == before.shape == after.shape):
@@ -309,14 +275,3 @@ def _moved(expected: Array, before: Array, after: Array) -> Array:
         return np.where(before == after, expected, after)
     with np.errstate(invalid="ignore"):
         return np.where(np.isfinite(before), expected + (after - before), expected)
-
-
-def _count_nonfinite(values: Array) -> int:
-    return int(np.count_nonzero(~np.isfinite(values))) if values.dtype.kind == "f" else 0
-
-
-def _largest(arrays: list[Array]) -> float:
-    floats = (x for x in arrays if x.dtype.kind == "f")
-    return max(
-        (float(np.max(np.abs(x), where=np.isfinite(x), initial=0)) for x in floats), default=0
-    )

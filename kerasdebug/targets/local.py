@@ -1,8 +1,6 @@
 """A device, an execution mode and a precision of the running backend."""
 
-import contextlib
 import functools
-import platform
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +20,7 @@ from kerasdebug.capture.subject import (
 from kerasdebug.capture.watcher import Watcher
 from kerasdebug.diff.records import Side
 from kerasdebug.diff.render import count
+from kerasdebug.targets.hardware import processor_name
 from kerasdebug.targets.precision import Recast, own_policy
 from kerasdebug.version import __version__
 
@@ -77,7 +76,7 @@ class LocalTarget:
         return Side(
             words=f"{backend.name}+{setup.device.removesuffix(':0')}+{setup.execution}+{precision}",
             detail=", ".join(details),
-            hardware=backend.hardware(setup.device) or _processor(),
+            hardware=backend.hardware(setup.device) or processor_name(),
             versions={
                 backend.name: backend.version(),
                 "keras": keras.__version__,
@@ -157,12 +156,3 @@ def computing_layers(model: Any) -> list[Any]:
     """The layers whose policy matters: all but those that only wire others together."""
     wiring = (keras.layers.InputLayer, keras.Function, keras.Sequential)
     return [layer for layer in layers_of(model) if not isinstance(layer, wiring)]
-
-
-@functools.cache
-def _processor() -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as facts:
-        for line in facts:
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
