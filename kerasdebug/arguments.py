@@ -15,3 +15,9 @@ def whole_number(value: Any, argument: str, least: int) -> int | None:
     if not (is_number and least <= value < math.inf and value == int(value)):
         raise UsageError(f"{argument}={value!r} must be a whole number, {least} or more.")
     return int(value)
+
+
+def positive_tolerance(tolerance: Any) -> float:
+    if not isinstance(tolerance, numbers.Real) or not 0 < tolerance < math.inf:
+        raise UsageError(f"tolerance={tolerance!r} must be a positive number, such as 2.0.")
+    return float(tolerance)

@@ -1,11 +1,10 @@
 """The arguments that `compare` and `DiffCallback` share, checked before anything runs."""
 
-import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kerasdebug.arguments import positive_tolerance
 from kerasdebug.capture.calls import Call
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.errors import UsageError, nearest
@@ -60,8 +59,7 @@ class Options:
     def parse(
         layers: LayerChoice, keep_float32: LayerChoice, tolerance: float, gradients: bool | None
     ) -> "Options":
-        if not isinstance(tolerance, numbers.Real) or not 0 < tolerance < math.inf:
-            raise UsageError(f"tolerance={tolerance!r} must be a positive number, such as 2.0.")
+        tolerance = positive_tolerance(tolerance)
         if gradients:
             raise UsageError(
                 "gradients=True is not available yet: only the forward pass is compared. Leave it "
@@ -69,6 +67,4 @@ class Options:
             )
         keep = LayerFilter.parse(keep_float32, "keep_float32")
         keeps_any = keep is not None and (keep.patterns or keep.predicate)
-        return Options(
-            LayerFilter.parse(layers, "layers"), keep if keeps_any else None, float(tolerance)
-        )
+        return Options(LayerFilter.parse(layers, "layers"), keep if keeps_any else None, tolerance)
