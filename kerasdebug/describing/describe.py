@@ -61,8 +61,8 @@ def _read(model: Any, x: Any, everything: bool) -> Structure:
         except UsageError as error:
             raise UsageError(f"This {type(model).__name__} can't be described: {error}.") from error
     raise UsageError(
-        f"A {type(model).__name__} can't be described. Give a Keras model, a tf.Graph, a "
-        "tf.function, or the path of a saved model."
+        f"An object of type {type(model).__name__} can't be described. Give a Keras model, a "
+        "tf.Graph, a tf.function, or the path of a saved model."
     )
 
 

@@ -49,7 +49,7 @@ class _Call:
 
 
 def read_config(model: Any, format: str, weights: WeightFinder = lambda path: ()) -> Structure:
-    if not isinstance(model, dict) or not {"class_name", "config"} <= model.keys():
+    if not isinstance(model, dict) or not (model.get("class_name") and "config" in model):
         raise UsageError("its JSON is not the config of a Keras model")
     if isinstance(model["config"], list):  # Sequential, before Keras 2.2.
         model = {**model, "config": {"layers": model["config"]}}
@@ -59,7 +59,7 @@ def read_config(model: Any, format: str, weights: WeightFinder = lambda path: ()
         outputs = builder.add_graph(model, None, None, ())
     else:
         inputs = builder.add_inputs(_built_shapes(model))
-        name = model["config"].get("name", "model")
+        name = str(model["config"].get("name", "model"))
         outputs = [builder.add_layer(_Call(model, ()), inputs, name, None, ())]
         notes = ("A subclassed model's file has no graph. Use kerasdebug.describe(model, x).",)
     return Structure(builder.finished(), tuple(outputs), format, notes)
@@ -119,7 +119,9 @@ class _Builder:
         parent: str | None,
         path: Sequence[Step],
     ) -> Source:
-        node = Node(self._names.claim(name), call.entry["class_name"], tuple(inputs), parent=parent)
+        node = Node(
+            self._names.claim(name), str(call.entry["class_name"]), tuple(inputs), parent=parent
+        )
         if _is_graph(call.entry):
             node = replace(node, inputs=tuple(self.add_graph(call.entry, inputs, node.name, path)))
         else:
@@ -146,7 +148,11 @@ class _Builder:
                 require_within_limits(max(known, default=0), 0)
                 config = self._entries[place]["config"]
                 is_whole = list(known) == [0] and known[0].dtype and not config.get("return_state")
-                guesses = [] if is_whole else infer_outputs(self._entries[place], outputs)
+                guesses = (
+                    []
+                    if is_whole
+                    else infer_outputs(self._entries[place], outputs, bool(node.weights))
+                )
                 merged = dict(enumerate(guesses))
                 for at, tensor in known.items():
                     merged[at] = Output(tensor.shape, tensor.dtype or merged.get(at, tensor).dtype)
@@ -157,7 +163,7 @@ class _Builder:
     def _add_input(self, entry: Entry) -> Source:
         config = entry["config"]
         shape = config.get("batch_shape", config.get("batch_input_shape"))
-        return self.add_inputs([shape], _name(entry), config.get("dtype") or "")[0]
+        return self.add_inputs([shape], _name(entry), str(config.get("dtype") or ""))[0]
 
 
 _Graph = tuple[dict[tuple[str, int], _Call], list[_Tensor], list[_Tensor]]
@@ -273,4 +279,4 @@ def _built_shapes(entry: Entry) -> list[Any]:
 def _shape(sizes: Any) -> Shape | None:
     if isinstance(sizes, dict):  # A tuple, as Keras 2 and early Keras 3 tagged it.
         sizes = sizes.get("items") or sizes["config"]["value"]
-    return None if sizes is None else tuple(s if isinstance(s, int) else None for s in sizes)
+    return None if sizes is None else tuple(None if s is None else int(s) for s in sizes)

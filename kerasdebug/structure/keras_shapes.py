@@ -10,11 +10,15 @@ from kerasdebug.structure.nodes import Output
 _NEVER_MADE = ("Lambda", "Lookup", "TextVectorization", "TFSMLayer", "Torch", "Jax", "Flax")
 
 
-def infer_outputs(entry: Mapping[str, Any], inputs: Sequence[Output]) -> list[Output]:
+def infer_outputs(
+    entry: Mapping[str, Any], inputs: Sequence[Output], has_weights: bool
+) -> list[Output]:
     """The outputs of a serialized layer, as far as they can be told without its own code."""
     policy = entry["config"].get("dtype") or ""
     policy = policy.get("config", {}).get("name", "") if isinstance(policy, dict) else policy
-    dtype = policy.rpartition("_")[2]
+    # A layer without weights may hand integers on as they are.
+    follows_policy = has_weights or all("float" in (tensor.dtype or "float") for tensor in inputs)
+    dtype = policy.rpartition("_")[2] if follows_policy else ""
     shapes = [tensor.shape for tensor in inputs]
     if shapes and None not in shapes:
         # Layers take their first input, a list of inputs, or one argument for each.
@@ -26,7 +30,7 @@ def infer_outputs(entry: Mapping[str, Any], inputs: Sequence[Output]) -> list[Ou
             except Exception:
                 continue
             return [Output(shape, dtype) for shape in found]
-    return [Output(None, dtype)]
+    return [Output()]
 
 
 def _stock_layer(entry: Mapping[str, Any]) -> Any:

@@ -24,7 +24,8 @@ from kerasdebug.structure.tensorflow_calls import FlatGraph, Reference, referenc
 from kerasdebug.structure.tensorflow_shapes import dtype_name, outputs_of, shape_of
 from kerasdebug.structure.text import shapes_text
 
-_INPUTS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
+# The last is from the graphs that SummaryCallback writes.
+_INPUTS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "Input")
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _COPIES = ("Identity", "IdentityN", "ReadVariableOp")
 _JOINING: Mapping[str, Role] = {

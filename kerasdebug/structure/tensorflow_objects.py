@@ -16,7 +16,10 @@ def describe_object(model: Any, x: Any, everything: bool) -> Structure:
     graph = model if isinstance(model, tf.Graph) else model.graph
     if not graph.get_operations():
         raise UsageError("This graph has no operations, so there is nothing to describe.")
-    variables = {id(v.handle): v for v in getattr(graph, "variables", ())}
+    try:
+        variables = {id(v.handle): v for v in getattr(graph, "variables", ())}
+    except AssertionError:
+        variables = {}  # Their owner is gone, but the graph's reads still have their shapes.
     captures: dict[str, Shape | None] = {}
     for outer, inner in getattr(graph, "captures", ()):
         shape = variables.get(id(outer), outer).shape

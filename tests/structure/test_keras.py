@@ -151,6 +151,15 @@ def test_no_code_runs_and_no_class_is_needed(tmp_path):
     assert not mark.exists()
 
 
+def test_a_dtype_that_a_file_leaves_open_is_not_guessed(tmp_path):
+    stack = [keras.Input((2, 3), dtype="int32"), layers.Flatten(), layers.Embedding(4, 5)]
+    keras.Sequential(stack).save(tmp_path / "model.keras")
+    assert [node.outputs for node in kd.describe(tmp_path / "model.keras").nodes[1:]] == [
+        (((None, 6), ""),),
+        (((None, 6, 5), "float32"),),
+    ]
+
+
 def test_a_keras_2_config_gets_its_shapes(tmp_path):
     def layer(kind, name, *inputs, **config):
         config = {"name": name, "dtype": "float32", **config}

@@ -1,5 +1,7 @@
 """TensorFlow's graphs, in each place where one can be found."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import kerasdebug as kd
+from kerasdebug.structure.differences import differences
 from tests.structure import edges
 
 v1 = tf.compat.v1
@@ -101,6 +104,12 @@ def test_a_saved_model_shows_what_its_signature_computes(saved):
     )
     assert structure.nodes[1].weights == ((3, 3, 3, 4), (4,))
     assert "SaveV2" in str(kd.describe(saved / "exported", all=True))
+
+
+def test_a_loaded_signature_reads_as_its_file(saved):
+    signature = tf.saved_model.load(str(saved / "exported")).signatures["serving_default"]
+    gc.collect()
+    assert differences(kd.describe(signature), kd.describe(saved / "exported")) == []
 
 
 def test_a_saved_model_without_a_signature_shows_its_function(tmp_path):
