@@ -1,0 +1,253 @@
+"""Runs the checks of one kind of training run on one target, and puts each into a report."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kerasdebug.checker import looks
+from kerasdebug.diff import limits
+from kerasdebug.diff.measure import measure, pooled_difference, relative_error
+from kerasdebug.diff.names import matches
+from kerasdebug.diff.records import FAULTS, Array, LayerDiff, LayerValues, Metrics
+from kerasdebug.diff.render import count
+from kerasdebug.diff.report import Report
+from kerasdebug.diff.verdicts import unchecked
+from kerasdebug.errors import UsageError, nearest
+from kerasdebug.sessions import graphs, replay
+from kerasdebug.sessions.forward import HANDS_ON, Forward
+from kerasdebug.sessions.graphs import Op, Tensor
+from kerasdebug.sessions.places import REFERENCE, Place
+from kerasdebug.sessions.replay import Replay
+from kerasdebug.sessions.rows import Outcome, OwnPass, RowJudge, channel_axis
+from kerasdebug.sessions.runs import Capture, Values
+
+_PLUMBING = (*HANDS_ON, *graphs.CONTROL_FLOW, "ReadVariableOp")
+
+
+class Checker:
+    """Compares a target with the reference. It keeps its replays from check to check.
+
+    Args:
+        forward: What is checked.
+        place: The target.
+        keep_float32: Globs of the operations that its precision leaves out.
+        tolerance: Multiplies every limit.
+    """
+
+    def __init__(
+        self, forward: Forward, place: Place, keep_float32: Sequence[str], tolerance: float
+    ) -> None:
+        self._forward, self._place, self._tolerance = forward, place, tolerance
+        self._rows = [op for op in forward.ops if self._is_row(op)]
+        self._skipped = {op: cause for op in self._rows if (cause := self._why_not(op))}
+        self._kept = _kept(self._rows, keep_float32)
+        if place.dtype:
+            refusal = f"TensorFlow defines no {place.dtype} version of it."
+            self._skipped = {op: refusal for op in self._rows if self._refuses(op)} | self._skipped
+        self._ops = [op for op in self._rows if op not in self._skipped]
+        self._results = [x for op in self._ops for x in forward.results(op)]
+        self._watched = [*self._results, *(x for op in self._ops for x in op.inputs)]
+        self.capture = Capture(forward.run, [*self._watched, *forward.outputs])
+
+        given = (x.dtype.name for x in self._results if x.dtype.is_floating)
+        own_precision = limits.coarsest(given).name
+        detail = f"{count(len(self._kept), 'operation')} in float32" if self._kept else ""
+        widest = "float64" if own_precision == "float64" else "float32"
+        self.reference = replace(REFERENCE, precision=None).side(widest)
+        self.target = place.side(own_precision, detail)
+        if self.target == self.reference:
+            raise UsageError(
+                f"The target and the reference are both {self.target}, so there is nothing to "
+                "compare. Choose another device, execution or precision, such as target='xla'."
+            )
+        self._own = OwnPass(forward, place, self._target_dtype)
+        probe = OwnPass(forward, REFERENCE, self._reference_dtype)
+        self._judge = RowJudge(forward, self._own, probe, tolerance)
+        self._output_limits: dict[str, float] = {}
+        self._has_run = False
+
+    def check(self, sources: Values) -> Report:
+        expected = self._expected.run(sources)
+        outcomes, actual = self._judge.judge(self._ops, expected)
+        outcomes |= {op: Outcome(unchecked(cause)) for op, cause in self._skipped.items()}
+        if not self._has_run:
+            self._require_really_ran(outcomes)
+            self._has_run = True
+        carried = self._carried.run(expected | sources)
+        has_faults = any(outcome.judgement.verdict in FAULTS for outcome in outcomes.values())
+        output = self._judge_outputs(sources, expected, has_faults)
+
+        def values(index: int) -> LayerValues | None:
+            op = self._rows[index]
+            if (name := outcomes[op].tensor) is None:
+                return None
+            inputs = tuple(expected[x.name] for x in op.inputs)
+            axis = channel_axis(op, expected[name])
+            return LayerValues(expected[name], actual[name], inputs, None, axis)
+
+        rows = [
+            self._row(index, outcomes[op], expected, carried, functools.partial(values, index))
+            for index, op in enumerate(self._rows)
+        ]
+        return Report(rows, self.reference, self.target, output, values)
+
+    def _is_row(self, op: Op) -> bool:
+        forward = self._forward
+        computes = graphs.calls_function(op) or any(map(forward.is_live, op.inputs))
+        results = forward.results(op)
+        return (
+            computes
+            and op.type not in _PLUMBING
+            and any(graphs.is_numeric(x) and forward.is_live(x) for x in results)
+        )
+
+    def _why_not(self, op: Op) -> str | None:
+        if op in self._forward.run.hidden:
+            return "it is inside a while_loop or cond, where its values can't be fetched."
+        if graphs.calls_function(op):
+            return "it is a while_loop, cond or function, whose operations can't be fetched."
+        if not graphs.is_pure(op):
+            return "it has state, is random or runs Python, so it can't be replayed."
+        return None
+
+    def _refuses(self, op: Op) -> bool:
+        dtype = self._target_dtype(op)
+        takes_floats = any(x.dtype.is_floating for x in op.inputs)
+        return takes_floats and dtype is not None and dtype not in replay.input_dtypes(op, dtype)
+
+    def _reference_dtype(self, op: Op) -> str | None:
+        """The reference is never narrower than the graph."""
+        is_wide = any(x.dtype.base_dtype.name == "float64" for x in (*op.inputs, *op.outputs))
+        return "float32" if self._is_converted(op) and not is_wide else None
+
+    def _is_converted(self, op: Op) -> bool:
+        """Masks and constants are made as the graph makes them, so both sides get the same."""
+        return any(map(self._forward.is_live, op.outputs))
+
+    def _target_dtype(self, op: Op) -> str | None:
+        # Mixed precision computes the loss in float32, in Keras as in TensorFlow's own rewrite.
+        if op in self._kept or (self._place.is_mixed and op in self._forward.loss_ops):
+            return self._reference_dtype(op)
+        return self._place.dtype if self._is_converted(op) else None
+
+    @functools.cached_property
+    def _expected(self) -> Replay:
+        return self._on_reference([*self._watched, *self._forward.outputs], self.capture.sources)
+
+    def _on_reference(self, wanted: list[Tensor], sources: list[Tensor]) -> Replay:
+        return replay.chained(REFERENCE, self.capture.ops, sources, wanted, self._reference_dtype)
+
+    def _on_target(self, wanted: Iterable[Tensor]) -> Replay:
+        """Operations that raise are bridged with the reference's values."""
+        raising = self._own.errors
+        bridges = [x for op in raising for x in self._forward.results(op)]
+        ops = [op for op in self.capture.ops if op not in raising]
+        sources = [*self.capture.sources, *bridges]
+        return replay.chained(self._place, ops, sources, wanted, self._target_dtype)
+
+    @functools.cached_property
+    def _carried(self) -> Replay:
+        return self._on_target(self._results)
+
+    @functools.cached_property
+    def _untouched(self) -> Replay:
+        return self._on_target(self._forward.outputs)
+
+    @functools.cached_property
+    def _shaken(self) -> Replay:
+        return self._on_reference(self._forward.outputs, self.capture.sources)
+
+    def _require_really_ran(self, outcomes: dict[Op, Outcome]) -> None:
+        """A target whose device or dtype was ignored would show no difference."""
+        ran = [(op, name) for op in self._ops if (name := outcomes[op].tensor)]
+        if not ran:
+            causes = (f": {op.name}: {outcomes[op].judgement.cause}" for op in self._rows)
+            raise UsageError(f"No operation ran on {self.target}{next(causes, '.')}")
+        dtype = self._place.dtype
+        if dtype and not any(self._own.replay_of(op).dtypes[name] == dtype for op, name in ran):
+            raise UsageError(f"The target didn't run in {dtype}: no operation gave that dtype.")
+
+    def _judge_outputs(self, sources: Values, expected: Values, has_faults: bool) -> Metrics:
+        run, outputs = self._forward.run, self._forward.outputs
+        names = [x.name for x in outputs if not run.is_source(x) and x.op not in self._own.errors]
+        if not names:
+            return Metrics("unchecked", cause="they come from operations that are unchecked.")
+        actual = self._untouched.run(expected | sources)
+        ran = (op for op in self._ops if op not in self._own.errors)
+        fmt = limits.coarsest(self._judge.number_format(op).name for op in ran)
+        measured = {
+            x: measure(expected[x], actual[x], fmt, tolerance=self._tolerance) for x in names
+        }
+        noisy = [x for x in names if 1 < measured[x].rms_ratio < math.inf]
+        known = self._output_limits
+        if any(x not in known or (measured[x].error > known[x] and not has_faults) for x in noisy):
+            self._measure_output_noise(sources, {x: expected[x] for x in names}, fmt)
+        for name in noisy:
+            ratio = measured[name].error / known[name] if known[name] else math.inf
+            measured[name] = replace(measured[name], limit=known[name], rms_ratio=ratio)
+        return looks.output_metrics(max(measured.values(), key=looks.output_severity), fmt)
+
+    def _measure_output_noise(
+        self, sources: Values, centre: Values, fmt: limits.NumberFormat
+    ) -> None:
+        """Jitter the batch and the weights. Each operation's own float32 rounding follows."""
+        live = {x.name for x in self.capture.sources if self._forward.is_live(x)}
+
+        def run(change: Callable[[Array], Array]) -> Values:
+            shaken = {name: change(replay.widened(sources[name])) for name in live}
+            return self._shaken.run(sources | shaken)
+
+        for name, noise in looks.measure_noise(run, centre, fmt, limits.OUTPUT_JITTERS).items():
+            same = centre[name]
+            found = measure(same, same, fmt, noise=noise, tolerance=self._tolerance)
+            self._output_limits[name] = found.limit
+
+    def _row(
+        self,
+        index: int,
+        outcome: Outcome,
+        expected: Values,
+        carried: Values,
+        values: Callable[[], LayerValues | None],
+    ) -> LayerDiff:
+        def picture() -> Array:
+            both = values()
+            assert both is not None
+            return pooled_difference(both.reference, both.target, both.channel_axis)
+
+        op, name = self._rows[index], outcome.tensor
+        error = relative_error(expected[name], carried[name]) if name else math.nan
+        return LayerDiff(
+            index=index,
+            name=op.name,
+            kind=op.type,
+            parent=None,
+            forward=looks.row_metrics(
+                outcome.judgement, outcome.first, outcome.final, error, picture
+            ),
+            shape=np.shape(expected[name]) if name else (),
+            dtype=self._own.replay_of(op).dtypes[name] if name else "",
+            inputs=self._feeders[op],
+        )
+
+    @functools.cached_property
+    def _feeders(self) -> dict[Op, tuple[str, ...]]:
+        rows, maker = set(self._rows), self._forward.maker
+        makers = {op: dict.fromkeys(map(maker, op.inputs)) for op in self._rows}
+        return {op: tuple(x.name for x in makers[op] if x in rows) for op in self._rows}
+
+
+def _kept(rows: Sequence[Op], patterns: Sequence[str]) -> set[Op]:
+    kept: set[Op] = set()
+    for pattern in patterns:
+        found = {op for op in rows if matches(pattern, op.name)}
+        if not found:
+            raise UsageError(
+                f"keep_float32={pattern!r} matches no forward operation. Nearest names: "
+                f"{nearest(pattern, (op.name for op in rows))}."
+            )
+        kept |= found
+    return kept

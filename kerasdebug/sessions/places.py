@@ -1,0 +1,92 @@
+"""Where and how a replay runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from kerasdebug.diff.records import Side
+from kerasdebug.errors import UsageError
+from kerasdebug.targets.hardware import processor_name
+from kerasdebug.targets.words import Words, is_model_path
+from kerasdebug.version import __version__
+
+
+@dataclass(frozen=True)
+class Place:
+    """A device, an execution and a precision. With no precision, operations keep their dtypes.
+
+    In `eager` each operation runs as it stands, and in `graph` TensorFlow optimizes them first.
+    """
+
+    device: str
+    execution: str
+    precision: str | None = None
+
+    @property
+    def dtype(self) -> str | None:
+        return self.precision and self.precision.removeprefix("mixed_")
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.precision != self.dtype
+
+    @property
+    def uses_tf32(self) -> bool:
+        capable = self._details().get("compute_capability", (0, 0)) >= (8, 0)
+        return bool(capable and tf.config.experimental.tensor_float_32_execution_enabled())
+
+    def side(self, own_precision: str, detail: str = "") -> Side:
+        device, precision = self.device.removesuffix(":0"), self.precision or own_precision
+        return Side(
+            words=f"tensorflow+{device}+{self.execution}+{precision}",
+            detail=", ".join(filter(None, [detail, "TF32" if self.uses_tf32 else ""])),
+            hardware=self._details().get("device_name") or processor_name(),
+            versions={"tensorflow": tf.__version__, "kerasdebug": __version__},
+        )
+
+    def _details(self) -> dict[str, Any]:
+        kind, _, index = self.device.partition(":")
+        physical = [] if kind == "cpu" else tf.config.get_visible_devices(kind.upper())
+        if not physical:
+            return {}
+        # Several logical devices may share one physical device.
+        device = physical[min(int(index), len(physical) - 1)]
+        return dict(tf.config.experimental.get_device_details(device))
+
+
+REFERENCE = Place("cpu:0", "eager", "float32")
+
+
+def parse_target(target: Any) -> Words:
+    if target is None:
+        return Words()
+    if not isinstance(target, str) or is_model_path(target):
+        raise UsageError(
+            f"target={target!r} must be words, such as 'xla+mixed_float16'. For several targets, "
+            "use one DiffHook for each."
+        )
+    words = Words.parse(target)
+    if words.backend not in (None, "tensorflow"):
+        raise UsageError(
+            f"A session's graph can't run on {words.backend!r}. Choose a device, an execution or a "
+            "precision."
+        )
+    return words
+
+
+def place_in(session: Any, words: Words) -> Place:
+    """Fill in what the words leave out from the way that this session trains."""
+    names = {short_name(device.name) for device in session.list_devices()}
+    devices = sorted(names, key=lambda name: (name.startswith("cpu"), name))
+    if words.device not in (None, *devices):
+        raise UsageError(
+            f"There is no device {words.device!r}. The session lists: {', '.join(devices)}."
+        )
+    execution = "xla" if words.execution == "compiled" else words.execution or "graph"
+    return Place(words.device or devices[0], execution, words.precision)
+
+
+def short_name(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    return f"{(spec.device_type or 'cpu').lower()}:{spec.device_index or 0}"
