@@ -18,6 +18,6 @@ def whole_number(value: Any, argument: str, least: int) -> int | None:
 
 
 def positive_tolerance(tolerance: Any) -> float:
-    if not isinstance(tolerance, numbers.Real) or not 0 < tolerance < math.inf:
+    if not isinstance(tolerance, numbers.Real) or not 0 < float(tolerance) < math.inf:
         raise UsageError(f"tolerance={tolerance!r} must be a positive number, such as 2.0.")
     return float(tolerance)

@@ -18,6 +18,8 @@ def folder(tmp_path_factory):
     left, right = keras.Input((6,), name="left"), keras.Input((3,), name="right")
     both = layers.Concatenate()([layers.UnitNormalization(name="norm")(left), right])
     seeded(keras.Model([left, right], layers.Dense(2)(both))).save(folder / "two.keras")
+    stack = [keras.Input((6,)), layers.UnitNormalization(name="norm")]
+    keras.Sequential(stack).save(folder / "sequential.keras")
     np.save(folder / "long.npy", LONG)
     np.save(folder / "other machine.npy", np.asfortranarray(LONG.astype(">f8")))
     np.savez_compressed(folder / "one.npz", x=LONG, y=np.zeros(8))
@@ -48,6 +50,7 @@ def compare(folder, capsys, monkeypatch):
         ("one.keras", "long.npy"),
         ("one.keras", "other machine.npy"),
         ("one.keras", "one.npz"),
+        ("sequential.keras", "long.npy"),
         ("two.keras", "named.npz"),
         ("two.keras", "ordered.npz"),
     ],

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from kerasdebug.capture.backend import Backend
-from kerasdebug.capture.dry_step import loss_term
+from kerasdebug.capture.dry_step import loss_terms
 from kerasdebug.stats.averages import MovingAverage, RunningMean
 
 
@@ -31,8 +31,8 @@ class LossTracker:
     def take_step(self) -> dict[str, float]:
         """Add the last step to the averages, and give its terms. A group counts as its mean."""
         if self._metrics is None:  # Some are made only in the first step.
-            terms = ((loss_term(metric.name), metric) for metric in self._model.metrics)
-            self._metrics = {term: x for term, x in terms if term and type(x) is keras.metrics.Mean}
+            means = {x.name: x for x in self._model.metrics if type(x) is keras.metrics.Mean}
+            self._metrics = loss_terms(means)
         variables = [v for metric in self._metrics.values() for v in (metric.total, metric.count)]
         numbers = self._backend.metric_values(self._model, variables)
         found = {}

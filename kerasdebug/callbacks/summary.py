@@ -15,7 +15,7 @@ from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
 from kerasdebug.callbacks.tap import Moment
 from kerasdebug.capture.backend import dtype_of, load_backend
 from kerasdebug.capture.calls import Call, Tensor
-from kerasdebug.capture.dry_step import DryStep, StepRecord, loss_term
+from kerasdebug.capture.dry_step import DryStep, StepRecord, loss_terms
 from kerasdebug.capture.entries import build_for_batch
 from kerasdebug.checker.options import LayerChoice, LayerFilter
 from kerasdebug.errors import UsageError
@@ -162,7 +162,8 @@ class SummaryCallback(WatchingCallback):
         if not records[0].rates:
             self._warn_once(
                 "no gradients",
-                "No gradients are logged: train_step hands none to a Keras optimizer.",
+                "No gradients are logged: train_step hands none to a Keras optimizer, or does "
+                "so inside a compiled branch.",
             )
         weight_of_share = self._backend.share_weight(self._trainer)
 
@@ -217,8 +218,7 @@ class SummaryCallback(WatchingCallback):
 
 def _loss_entries(logs: Mapping[str, Any] | None) -> dict[str, float]:
     """The real step's losses. With no running mean behind them, they are the batch's own."""
-    terms = ((loss_term(name), value) for name, value in (logs or {}).items())
-    return {term: float(value) for term, value in terms if term and isinstance(value, float)}
+    return {term: x for term, x in loss_terms(logs or {}).items() if isinstance(x, float)}
 
 
 def _mean_losses(records: list[StepRecord], moment: Moment) -> dict[str, float]:

@@ -24,6 +24,7 @@ FlatFunction = Callable[[list[Tensor]], list[Tensor]]
 Attributes = Sequence[tuple[Any, str]]
 
 _SMALL_TENSOR = 1 << 15
+_NESTING = 3
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,7 @@ class Backend(ABC):
         return list(layer.variables)
 
     def read(self, variable: Any) -> Tensor:
+        """A variable's own value, which no scope has replaced or cast, safe from later updates."""
         return variable.value
 
     def to_numpy(self, tensor: Tensor) -> Array:
@@ -222,6 +224,19 @@ class Backend(ABC):
 
 class StopStep(BaseException):
     """Ends a dry run of `train_step`. It is no Exception, so that no user code swallows it."""
+
+
+def held_by(layers: Sequence[Any], kinds: tuple[type, ...]) -> list[Any]:
+    """Objects of these kinds among the layers' attributes, or in lists and dicts there."""
+    level = [value for layer in layers for value in vars(layer).values()]
+    found: dict[int, Any] = {}
+    for _ in range(_NESTING):
+        types = set(map(type, level))
+        wanted = {each for each in types if issubclass(each, kinds)}
+        found |= {id(value): value for value in level if type(value) in wanted}
+        nests = [value for value in level if isinstance(value, list | tuple | dict) and len(value)]
+        level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
+    return list(found.values())
 
 
 def take(iterator: Iterator[Any], count: int) -> tuple[list[Any], float]:

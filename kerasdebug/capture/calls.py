@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 import keras
 
 Tensor = Any  # A backend's tensor, or a NumPy array on its way to becoming one.
-Role = Literal["in", "out", "in_mask", "out_mask", "draw"]
+Role = Literal["in", "out", "in_mask", "out_mask", "draw", "loss"]
 
 ROOT = ""  # The row name of the model itself.
 
 
 class Slot(NamedTuple):
-    """A tensor's place in a pass: an input, output, mask or random draw of one row."""
+    """A tensor's place in a pass: a row's input, output, mask, random draw or added loss."""
 
     row: str
     role: Role
@@ -78,6 +78,7 @@ class Call:
         is_graph: Whether it only wires its sublayers together, as Sequential does.
         compute_dtype: A layer's, as it was during the pass.
         autocast_dtype: What Keras cast its float inputs to, if anything.
+        context: What Keras handed down to it besides, such as `training`.
         result: The nest of its outputs.
         dtypes: The dtype of each of its slots.
         shapes: The shape of each of its inputs and outputs.
@@ -95,6 +96,7 @@ class Call:
     is_graph: bool
     compute_dtype: str | None
     autocast_dtype: str | None
+    context: Mapping[str, Any] = field(default_factory=dict)
     result: Template = field(default_factory=lambda: Template(None))
     dtypes: dict[Slot, str] = field(default_factory=dict)
     shapes: dict[Slot, tuple[int | None, ...]] = field(default_factory=dict)

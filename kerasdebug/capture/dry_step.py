@@ -33,7 +33,7 @@ class StepRecord:
         calls: Its rows.
         activations: The outputs of the rows that were asked for.
         gradients: By the variable's `id`: unscaled, and before clipping.
-        losses: The batch's own, by the names of `loss_term`.
+        losses: The batch's own, by the names of `loss_terms`.
         rates: Each optimizer's learning rate, by the order of their use.
     """
 
@@ -44,11 +44,13 @@ class StepRecord:
     rates: Mapping[int, Tensor]
 
 
-def loss_term(name: str) -> str | None:
-    """The term that a metric or a log entry is, if it is a loss: "total" for "loss"."""
-    if "loss" not in name.lower():
-        return None
-    return "total" if name == "loss" else name.removesuffix("_loss")
+def loss_terms(named: Mapping[str, Any]) -> dict[str, Any]:
+    """The losses among metrics or log entries, by their terms: "total" for "loss"."""
+    terms = {name: name.removesuffix("_loss") for name in named if "loss" in name.lower()}
+    if "loss" in terms:
+        terms = {name: name if term == "total" else term for name, term in terms.items()}
+        terms["loss"] = "total"
+    return {term: named[name] for name, term in terms.items()}
 
 
 class DryStep:
@@ -130,11 +132,10 @@ class DryStep:
             with contextlib.suppress(StopStep):
                 logs = backend.call_train_step(model, batch, state)
 
-        named = {loss_term(name): x for name, x in logs.items()} if isinstance(logs, dict) else {}
+        named = loss_terms(logs) if isinstance(logs, dict) else {}
         losses = {
             term: keras.ops.mean(backend.dense(keras.ops.convert_to_tensor(value)))
             for term, value in {**terms, **named}.items()
-            if term is not None
         }
         rows = self._choose_rows(watcher.calls) if self._choose_rows else set()
         outputs = {s: x for s, x in watcher.values.items() if s.role == "out" and s.row in rows}
@@ -155,8 +156,6 @@ def _split_loss(
         for name, part in (("add_loss", extras[:split]), ("regularizers", extras[split:])):
             if part:
                 terms[name] = sum(part[1:], part[0])
-        if not any(
-            loss_term(metric.name) for metric in getattr(model._compile_loss, "metrics", ())
-        ):
+        if not getattr(model._compile_loss, "metrics", ()):
             terms["output"] = keras.ops.cast(total, "float32") - sum(extras[1:], extras[0])
     return total

@@ -11,6 +11,7 @@ import numpy as np
 
 from kerasdebug.capture.backend import Backend, StopStep, dtype_of, stop_step
 from kerasdebug.capture.calls import ROOT, Tensor
+from kerasdebug.capture.generators import copied_generators
 from kerasdebug.capture.intercept import intercept, via_stateless_call
 from kerasdebug.capture.subject import (
     Subject,
@@ -25,10 +26,10 @@ Calls = dict[str, tuple[Any, Any, Any]]
 
 
 def subject_of_input(
-    backend: Backend, model: Any, x: Any, training: bool, state: Mapping[int, Tensor]
+    backend: Backend, model: Any, x: Any, training: bool | None, state: Mapping[int, Tensor]
 ) -> Subject:
     """The subject for `model(x, training=training)`."""
-    arguments = ((as_tensors(model, x),), _training_argument(model, training))
+    arguments = ((as_tensors(model, x),), _training_argument(training))
     return Subject.of(backend, model, {ROOT: (model, *arguments)}, state)
 
 
@@ -38,7 +39,7 @@ def subject_of_batch(
     """The subject for the forward half of one training step."""
     if not has_custom_step(model):
         x, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
-        return subject_of_input(backend, model, x, training, state)
+        return subject_of_input(backend, model, x, training and _mode_in_fit(model), state)
     calls = _calls_of_step(backend, model, as_tensors(model, batch), state)
     if not calls:
         raise UsageError(
@@ -47,7 +48,7 @@ def subject_of_batch(
         )
     if not training:
         for name, (layer, args, kwargs) in calls.items():
-            calls[name] = (layer, args, {**kwargs, **_training_argument(layer, False)})
+            calls[name] = (layer, args, {**kwargs, "training": False})
     return Subject.of(backend, model, calls, state)
 
 
@@ -99,7 +100,7 @@ def build_for_batch(backend: Backend, model: Any, batch: Any) -> None:
             _calls_of_step(backend, model, batch, {})
         else:
             x = as_tensors(model, keras.utils.unpack_x_y_sample_weight(batch)[0])
-            backend.build(model, lambda: model(x, **_training_argument(model, True)))
+            backend.build(model, lambda: model(x, **_training_argument(_mode_in_fit(model))))
 
 
 def as_tensors(model: Any, nest: Any) -> Any:
@@ -134,10 +135,13 @@ def declared_inputs(model: Any) -> list[Any]:
         return []
 
 
-def _training_argument(layer: Any, training: bool) -> dict[str, bool]:
-    takes_it = "training" in inspect.signature(layer.call).parameters
-    # A model that doesn't take it still hands it down, but Keras trains such a model without it.
-    return {"training": training} if takes_it else {}
+def _training_argument(training: bool | None) -> dict[str, bool]:
+    return {} if training is None else {"training": training}
+
+
+def _mode_in_fit(model: Any) -> bool | None:
+    """Keras trains a model whose `call` doesn't take `training` without handing it down."""
+    return True if "training" in inspect.signature(model.call).parameters else None
 
 
 def outermost_names(model: Any) -> Callable[[Any], str]:
@@ -181,6 +185,7 @@ def _calls_of_step(backend: Backend, model: Any, batch: Any, state: Mapping[int,
     with contextlib.ExitStack() as undo:
         undo.enter_context(backend.isolated(layers))
         undo.enter_context(attributes_restored(layers))
+        undo.enter_context(copied_generators())
         undo.enter_context(stateless(backend, live_values(backend, model, state)))
         undo.enter_context(intercept(keras.layers.Layer, "__call__", note))
         undo.enter_context(

@@ -76,7 +76,9 @@ class Subject:
         self, call: Call, inputs: Mapping[Slot, Tensor], weights: Mapping[int, Tensor]
     ) -> "Subject":
         """The same moment, with one row as the only entry and some weights replaced."""
-        entry = Entry(call.name, call.operation, call.arguments, tuple(call.slots("in")))
+        args, kwargs = call.arguments.nest
+        arguments = Template((args, {**call.context, **kwargs}))
+        entry = Entry(call.name, call.operation, arguments, tuple(call.slots("in")))
         return replace(
             self,
             entries=(entry,),
@@ -133,15 +135,28 @@ def stateless(backend: Backend, values: list[tuple[Any, Tensor]]) -> Iterator[An
 
 @contextlib.contextmanager
 def attributes_restored(layers: tuple[Any, ...]) -> Iterator[None]:
-    """Undo what a pass assigns to layers: counters, cached tensors, collected losses."""
-    before = [(layer, dict(vars(layer)), list(layer._losses)) for layer in layers if layer.built]
+    """Undo what a pass does to layers' attributes: counters, cached tensors, collected losses."""
+    before = [(layer, dict(vars(layer))) for layer in layers if layer.built]
+    contents = [
+        (value, dict(value) if isinstance(value, dict) else list(value))
+        for _, attributes in before
+        for name, value in attributes.items()
+        if (name[0] != "_" or name == "_losses") and isinstance(value, list | dict)
+    ]
     try:
         yield
     finally:
-        for layer, attributes, losses in before:
+        for layer, attributes in before:
             current = vars(layer)
             for name in current.keys() - attributes.keys():
                 del current[name]
             current.update(attributes)
-            if losses or layer._losses:
-                layer._losses[:] = losses
+        for container, old in contents:
+            _refill(container, old)
+
+
+def _refill(container: Any, old: Any) -> None:
+    now, then = (x.values() if isinstance(old, dict) else x for x in (container, old))
+    if len(container) != len(old) or any(a is not b for a, b in zip(now, then, strict=True)):
+        container.clear()
+        (container.update if isinstance(old, dict) else container.extend)(old)

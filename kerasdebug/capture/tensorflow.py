@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,7 +12,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasdebug.capture.backend import Backend, FlatFunction, Function, PendingStep, stop_step, take
+from kerasdebug.capture.backend import (
+    Backend,
+    FlatFunction,
+    Function,
+    PendingStep,
+    held_by,
+    stop_step,
+    take,
+)
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.diff.records import Array
@@ -91,9 +100,7 @@ class TensorFlow(Backend):
 
     @contextlib.contextmanager
     def isolated(self, layers: Sequence[Any]) -> Iterator[None]:
-        held = [value for layer in layers for value in vars(layer).values()]
-        kinds = {kind for kind in set(map(type, held)) if issubclass(kind, _RAW_STATE)}
-        variables = [getattr(value, "state", value) for value in held if type(value) in kinds]
+        variables = [getattr(value, "state", value) for value in held_by(layers, _RAW_STATE)]
         with contextlib.ExitStack() as undo:
             for variable in variables:
                 undo.callback(variable.assign, tf.identity(variable))
@@ -105,7 +112,9 @@ class TensorFlow(Backend):
             module = getattr(function.python_function, "__module__", None) or ""
             if module.startswith(("keras.", "tensorflow.")):
                 return original(function, *args, **kwargs)
-            return function.python_function(*args, **kwargs)
+            plain = function.python_function
+            converts = function._autograph and not tf.executing_eagerly()
+            return _call_converted(plain, args, kwargs) if converts else plain(*args, **kwargs)
 
         return intercept(_FUNCTION_TYPE, "__call__", call)
 
@@ -171,7 +180,7 @@ class TensorFlow(Backend):
 
     def read(self, variable: Any) -> Tensor:
         with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
-            return tf.convert_to_tensor(variable.value)
+            return tf.convert_to_tensor(variable._value)
 
     def share_weight(self, model: Any) -> float:
         # Keras divides the loss by the replicas of the strategy that is in scope.
@@ -202,6 +211,19 @@ class TensorFlow(Backend):
         given = _signature(function).bind(*args, **kwargs).arguments
         x = tf.convert_to_tensor(given["x"])
         return x, given["rate"], lambda other: self.draw(function, (), {**given, "x": other})
+
+
+def _call_converted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the Python behind a tf.function with AutoGraph, which our own trace has off."""
+    autograph = tf.__internal__.autograph
+    now = autograph.control_status_ctx()
+    with type(now)(type(now.status).ENABLED) as enabled:
+        inner = getattr(function, "__wrapped__", None)
+        if inner is None:
+            function = autograph.tf_convert(function, enabled)
+        elif isinstance(inner, types.MethodType):  # Once traced, a method converts itself.
+            function = autograph.tf_convert(inner, enabled)
+        return function(*args, **kwargs)
 
 
 def _short_name(device: str) -> str:

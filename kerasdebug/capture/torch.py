@@ -13,7 +13,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from kerasdebug.capture.backend import Backend, FlatFunction, Function, PendingStep, stop_step
+from kerasdebug.capture.backend import (
+    Backend,
+    FlatFunction,
+    Function,
+    PendingStep,
+    held_by,
+    stop_step,
+)
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.diff.records import Array
@@ -111,13 +118,14 @@ class Torch(Backend):
     @contextlib.contextmanager
     def isolated(self, layers: Sequence[Any]) -> Iterator[None]:
         wrappers = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
-        buffers = [buffer for wrapper in wrappers for buffer in wrapper.buffers()]
         modules = [module for wrapper in wrappers for module in wrapper.modules()]
+        held = held_by([*layers, *modules], (torch.Tensor,))
+        buffers = [x for x in held if not isinstance(x, torch.nn.Parameter) and not x.is_meta]
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch.no_grad())
             undo.enter_context(torch.random.fork_rng(_gpus_in_use()))
             for buffer in buffers:
-                undo.callback(buffer.copy_, buffer.clone())
+                undo.callback(_write_back, buffer, buffer.clone())
             for module in modules:
                 undo.callback(setattr, module, "training", module.training)
             yield
@@ -152,7 +160,8 @@ class Torch(Backend):
     ) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch.enable_grad())
-            for parameter in model.parameters():
+            # Torch doesn't know of a Keras weight whose path another one has.
+            for parameter in {*model.parameters(), *(v.value for v in model.trainable_variables)}:
                 undo.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = None
             # Torch's own optimizers and their schedulers keep state that can't be put back.
@@ -168,7 +177,7 @@ class Torch(Backend):
         return scope
 
     def read(self, variable: Any) -> Tensor:
-        return self.snapshot(variable.value)
+        return self.snapshot(variable._value)
 
     def _widened(self, tensor: Tensor) -> Array:
         return self._as_array(tensor.float())
@@ -193,6 +202,12 @@ class Torch(Backend):
         given = {**dict(zip(("input", "p", "training", "inplace"), args, strict=False)), **kwargs}
         rate = given.get("p", 0.5) if given.get("training", True) else 0
         return given["input"], rate, functools.partial(function, p=rate)
+
+
+def _write_back(tensor: Tensor, values: Tensor) -> None:
+    # A constant may be a view that can't be written.
+    if not tensor.is_sparse and not torch.equal(tensor, values):
+        tensor.copy_(values)
 
 
 def _torch_name(device: str) -> str:

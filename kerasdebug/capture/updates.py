@@ -63,10 +63,13 @@ class Updates:
         self._put_off: list[tuple[Any, list[Any], list[Any]]] = []
         self._optimizers: list[int] = []
         self._is_inside = False
+        self._trace = backend.current_scope()
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
+            if self._backend.is_stateful:
+                undo.enter_context(intercept(keras.StatelessScope, "add_update", self._on_assign))
             for name in ("apply", "stateless_apply"):
                 for kind in _optimizer_classes(keras.optimizers.Optimizer):
                     if kind is keras.optimizers.Optimizer or name in vars(kind):
@@ -91,6 +94,15 @@ class Updates:
         finally:
             self._scope.__enter__()
 
+    def _on_assign(self, original: Callable[..., Any], scope: Any, update: tuple[Any, Any]) -> None:
+        """A weight that `call` assigns, as spectral normalization does, must stay a variable."""
+        variable, value = update
+        if scope is not self._scope or not variable.trainable or self._journal is None:
+            original(scope, update)
+        else:
+            self._journal.keep([variable])
+            variable._direct_assign(value)
+
     def _on_apply(
         self,
         original: Callable[..., Any],
@@ -100,6 +112,8 @@ class Updates:
     ) -> Any:
         if self._is_inside:
             return original(optimizer, grads, trainable_variables)
+        if self._backend.is_stateful and self._backend.current_scope() != self._trace:
+            return None
         variables = list(trainable_variables or optimizer._trainable_variables)
         self._note(optimizer, grads, variables)
         if not self._backend.is_stateful:
@@ -122,6 +136,8 @@ class Updates:
         return self._inside(original, optimizer, optimizer_variables, grads, trainable_variables)
 
     def _note(self, optimizer: Any, gradients: Any, variables: list[Any]) -> None:
+        if self._backend.current_scope() != self._trace:  # Its tensors can't leave the branch.
+            return
         if id(optimizer) not in self._optimizers:
             self._optimizers.append(id(optimizer))
             rate = keras.ops.convert_to_tensor(optimizer.learning_rate) * 1

@@ -11,6 +11,7 @@ import keras
 
 from kerasdebug.capture.backend import Backend, dtype_of, shape_of
 from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, Template, Tensor
+from kerasdebug.capture.generators import copied_generators
 from kerasdebug.capture.intercept import Handler, intercept, via_stateless_call
 from kerasdebug.capture.subject import Entry
 from kerasdebug.errors import brief
@@ -57,7 +58,7 @@ class Watcher:
         outer = self._name_outermost, self._scope
         self._name_outermost, self._scope = name_outermost, self._backend.current_scope()
         try:
-            with interceptions(self._backend, self):
+            with interceptions(self._backend, self), copied_generators(self._note_global_draw):
                 yield
         finally:
             self._name_outermost, self._scope = outer
@@ -92,6 +93,19 @@ class Watcher:
         if isinstance(op, keras.layers.Layer) or id(op) not in self._members:
             return original(op, *args, **kwargs)
         return self.on_layer(original, op, *args, **kwargs)
+
+    def on_add_loss(self, original: Function, layer: Any, loss: Any) -> Any:
+        if self._frames and not self._is_hidden():
+            call = self._frames[-1].call
+            for tensor in Template.split(loss)[1]:
+                slot = self._note(call, "loss", len(call.slots("loss")), tensor, None)
+                if self._plan.record is None or slot in self._plan.record:
+                    self.values[slot] = self._backend.snapshot(tensor)
+        return original(layer, loss)
+
+    def _note_global_draw(self) -> None:
+        if self._frames:
+            self._frames[-1].call.unshared_draws = True
 
     def on_loop(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Hide a loop or branch, whose tensors can't leave it once it is compiled."""
@@ -161,6 +175,7 @@ class Watcher:
             is_graph=_is_graph(operation),
             compute_dtype=compute_dtype,
             autocast_dtype=operation.input_dtype if autocasts else None,
+            context={} if parent is None else _handed_down(operation),
         )
 
     def _exchange_inputs(self, call: Call, arguments: Any) -> list[Tensor]:
@@ -237,6 +252,7 @@ def interceptions(backend: Backend, watcher: Watcher | None = None) -> Iterator[
     routes: list[tuple[Any, str, str]] = [
         (keras.layers.Layer, "__call__", "on_layer"),
         (keras.layers.Layer, "stateless_call", "on_stateless_call"),
+        (keras.layers.Layer, "add_loss", "on_add_loss"),
         (keras.Operation, "__call__", "on_operation"),
         *((owner, name, "on_loop") for owner, name in backend.loop_functions),
         *((owner, name, "on_draw") for owner, name in backend.random_functions),
@@ -247,6 +263,15 @@ def interceptions(backend: Backend, watcher: Watcher | None = None) -> Iterator[
             handler: Handler | None = getattr(watcher, method) if watcher else None
             undo.enter_context(intercept(owner, name, handler))
         yield
+
+
+def _handed_down(operation: Any) -> dict[str, Any]:
+    """For a layer that another layer is calling."""
+    if not isinstance(operation, keras.layers.Layer):
+        return {}
+    context = operation._get_call_context()
+    values = {name: context.get_value(name) for name in operation._call_context_args}
+    return {name: value for name, value in values.items() if isinstance(value, bool | int | str)}
 
 
 def _is_graph(operation: Any) -> bool:

@@ -23,12 +23,14 @@ def measure_noise(
     centre: Mapping[Key, Array],
     number_format: limits.NumberFormat,
     jitters: int,
+    size: float | None = None,
 ) -> dict[Key, Array]:
     """How far each float element moves under jitter, scaled up to the format's step.
 
-    `run` applies the change that it is given to the operands, and returns the results.
+    `run` applies the change that it is given to the operands, and returns the results. The
+    jitter is the smallest there is, unless `size` is given.
     """
-    size = jitter_size("float64" if number_format.name == "float64" else "float32")
+    size = size or jitter_size("float64" if number_format.name == "float64" else "float32")
     squares = {slot: np.zeros(x.shape) for slot, x in centre.items() if x.dtype.kind == "f"}
     for seed in range(jitters):
         moved = run(functools.partial(jittered, seed=seed, size=size))

@@ -63,9 +63,12 @@ class OutputJudge:
                 found = replace(found, rms_ratio=watched.rms_ratio)
             measured[slot] = found
 
+        if all(found.is_void for found in measured.values()):
+            return Metrics("unchecked", cause="they are all NaN or Inf, on both sides.")
+
         noisy = [slot for slot in slots if 1 < measured[slot].rms_ratio < math.inf]
         if any(self._is_stale(slot, measured[slot], has_faults) for slot in noisy):
-            self._measure_noise(passes, feeds, expected, measured, fmt)
+            self._measure_noise(passes, feeds, expected, measured, fmt, has_faults)
         for slot in noisy:
             limit = self._noise[slot].limit
             ratio = measured[slot].error / limit if limit else math.inf
@@ -84,6 +87,7 @@ class OutputJudge:
         expected: Mapping[Slot, Array],
         measured: Mapping[Slot, Measurement],
         fmt: NumberFormat,
+        has_faults: bool,
     ) -> None:
         backend, subject = passes.backend, passes.subject
 
@@ -101,10 +105,19 @@ class OutputJudge:
             return {slot: backend.to_numpy(values[slot]) for slot in expected}
 
         centre = expected if self._probe is passes.reference else run(lambda values: values)
-        for slot, noise in measure_noise(run, centre, fmt, limits.OUTPUT_JITTERS).items():
-            same = expected[slot]
-            limit = measure(same, same, fmt, noise=noise, tolerance=self._tolerance).limit
-            self._noise[slot] = _Noise(limit, measured[slot].error)
+
+        def limits_under(size: float | None) -> dict[Slot, float]:
+            noises = measure_noise(run, centre, fmt, limits.OUTPUT_JITTERS, size)
+            return {
+                s: measure(expected[s], expected[s], fmt, noise=x, tolerance=self._tolerance).limit
+                for s, x in noises.items()
+            }
+
+        found = limits_under(None)
+        if fmt.is_half and not has_faults and any(measured[s].error > found[s] for s in found):
+            # A tiny jitter flips no decision, such as a threshold's, and real rounding does.
+            found = {s: max(found[s], limit) for s, limit in limits_under(fmt.step).items()}
+        self._noise |= {slot: _Noise(limit, measured[slot].error) for slot, limit in found.items()}
 
 
 def output_slots(passes: Passes) -> list[Slot]:

@@ -9,6 +9,7 @@ import numpy as np
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
+from kerasdebug.checker.looks import count_nonfinite
 from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.records import Array
@@ -35,7 +36,7 @@ class Passes:
         watched = frozenset(slot for call in calls.values() for slot in _answers_for(call, calls))
         # A graph's outputs are its sublayers', and are only needed should it raise.
         wanted = [*watched, *(slot for c in calls.values() for slot in c.slots("out"))]
-        feeds = {slot: values[slot] for slot in sorted(set(wanted))}
+        feeds = {slot: values[slot] for slot in sorted(set(wanted)) if slot.role != "loss"}
         return self.target.run(self.subject, Plan(watched, self.with_masks_and_draws(feeds), calls))
 
     def with_masks_and_draws(self, feeds: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
@@ -49,7 +50,11 @@ class Passes:
         calls = self.expected.calls
         slots = [slot for slot in _answers_for(calls[name], calls) if slot in self.own.values]
         recorded = (self.expected.values, self.own.values)
-        return slots + [s.mask for s in slots if any(s.mask in values for values in recorded)]
+        tensors = [slot for slot in slots if slot.role != "loss"]
+        masks = [s.mask for s in tensors if any(s.mask in values for values in recorded)]
+        # A loss is often a small difference of large terms, so only its NaN or Inf is judged.
+        losses = [s for s in slots if s.role == "loss" and any(map(count_nonfinite, self.pair(s)))]
+        return [*tensors, *masks, *losses]
 
     def pair(self, slot: Slot) -> tuple[Array, Array]:
         """The reference's and the target's values. A missing mask masks nothing."""
@@ -80,6 +85,11 @@ class Passes:
             dtypes += [side.float32_format if dtype == "float32" else dtype for dtype in found]
         return limits.coarsest(dtypes)
 
+    def gives_probabilities(self, name: str) -> bool:
+        operation = self.expected.calls[name].operation
+        activation = getattr(operation, "activation", type(operation))
+        return getattr(activation, "__name__", "").lower() in ("sigmoid", "softmax")
+
     def channel_axis(self, slot: Slot, rank: int) -> int:
         layout = getattr(self.expected.calls[slot.row].operation, "data_format", None)
         return 1 if layout == "channels_first" and rank > 2 else -1
@@ -89,4 +99,4 @@ def _answers_for(call: Call, calls: Mapping[str, Call]) -> list[Slot]:
     if call.is_graph and call.children:
         return []
     inputs = (slot for child in call.children for slot in calls[child].slots("in"))
-    return [*call.slots("out"), *inputs]
+    return [*call.slots("out"), *inputs, *call.slots("loss")]

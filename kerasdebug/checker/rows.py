@@ -86,7 +86,8 @@ class RowJudge:
         outcome = Outcome(OK, slot, first[slot], first[slot])
         failed = [slot for slot in slots if not is_healthy(first[slot])]
         if not failed:
-            return outcome
+            is_void = first[slots[0]].is_void  # Its first output.
+            return replace(outcome, judgement=unchecked(verdicts.VOID)) if is_void else outcome
         if call.unshared_draws or passes.expected.calls[name].unshared_draws:
             return replace(outcome, judgement=unchecked(_RANDOM), is_unrepeatable=True)
         try:
@@ -109,12 +110,14 @@ class RowJudge:
         measured = look.measured
         outcome = Outcome(OK, look.slot, first[look.slot], measured)
         if look.shift <= limits.MAX_ROUNDING_SHIFT and is_healthy(measured):
-            if measured.limit < 1 or measured.error == 0:
+            if measured.limit < 1 or measured.error == 0 or self._is_excused(name, look):
                 return outcome
             cause = "rounding alone moves its output so far that zeros would pass."
             return replace(outcome, judgement=unchecked(cause))
-        if self._is_random(replay, look.slot):
-            return replace(outcome, judgement=unchecked(_RANDOM), is_unrepeatable=True)
+        if look.shift <= limits.MAX_ROUNDING_SHIFT and self._is_excused(name, look):
+            return replace(outcome, final=Measurement(measured.size))
+        if doubt := self._doubt_replay(replay, look.slot):
+            return replace(outcome, judgement=unchecked(doubt), is_unrepeatable=doubt == _RANDOM)
         if look.shift > limits.MAX_ROUNDING_SHIFT:
             outcome = replace(outcome, final=first[look.slot])
         if not explain:
@@ -183,16 +186,38 @@ class RowJudge:
             limits.TINY_LAYER_JITTERS if is_tiny else limits.LAYER_JITTERS,
         )
 
-    def _is_random(self, replay: Replay, slot: Slot) -> bool:
+    def _is_excused(self, name: str, look: _SecondLook) -> bool:
+        """Whether a 16-bit difference is one that matters to nobody."""
+        passes, measured = self._passes, look.measured
+        fmt = passes.number_format(name)
+        if not fmt.is_half or measured.nonfinite or look.slot.role != "out":
+            return False
+        expected, actual = passes.pair(look.slot)
+        if expected.dtype.kind in "biu" and expected.shape == actual.shape:
+            # A comparison or an argmax flips at near ties.
+            is_rare = np.mean(expected != actual) <= limits.MAX_OWN_ERROR
+            return bool(is_rare) and self._clears_in_float32(name)
+        # Probabilities near zero are measured against 1, not against themselves.
+        is_small = measured.within_limits and measured.max_abs_error <= fmt.step
+        return is_small and passes.gives_probabilities(name)
+
+    def _doubt_replay(self, replay: Replay, slot: Slot) -> str | None:
+        """Why running the row by itself says nothing about it, if that is so."""
+
         def run() -> Array | None:
             return replay.run(self._probe, replay.exact, [slot]).get(slot)
 
-        is_probe = self._probe is self._passes.reference
-        once, again = self._passes.pair(slot)[0] if is_probe else run(), run()
-        if once is None or again is None:
-            return False
-        # Not equality: a GPU may add in another order each time.
-        return not measure(once, again, limits.FORMATS["float32"]).within_limits
+        def agree(one: Array | None, other: Array | None) -> bool:
+            # Not equality: a GPU may add in another order each time.
+            float32 = limits.FORMATS["float32"]
+            return one is None or other is None or measure(one, other, float32).within_limits
+
+        once, is_probe = run(), self._probe is self._passes.reference
+        if is_probe and agree(self._passes.pair(slot)[0], once):
+            return None
+        if not agree(once, run()):
+            return _RANDOM
+        return "it differs, but gives other values again when it runs alone." if is_probe else None
 
     def _evidence(self, name: str, replay: Replay, look: _SecondLook) -> Evidence:
         passes, call = self._passes, self._passes.expected.calls[name]
@@ -205,6 +230,7 @@ class RowJudge:
             measured=look.measured,
             nonfinite_counts=(count_nonfinite(expected), count_nonfinite(actual)),
             shapes=None if expected.shape == actual.shape else (expected.shape, actual.shape),
+            is_added_loss=look.slot.role == "loss",
             known_difference=passes.target.explain(passes.subject, name, call.operation),
         )
         if not fmt.is_half or not self._clears_in_float32(name):

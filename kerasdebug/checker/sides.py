@@ -117,13 +117,14 @@ def require_really_ran(backend: Backend, setup: Setup, trace: Trace, side: str) 
     # A layer without weights may only hand on what Keras cast for it.
     telling = [call for call in ran if call.operation.weights and not call.is_graph] or ran
     if telling and not any(wanted in _float_outputs(call) for call in telling):
+        remedy = " If they are meant to, leave the precision word out."
         switch = (
             " JAX and torch compute in float64 only after keras.config.set_x64_mode('explicit_x64')"
             ", in the Keras versions that have it."
         )
         raise UsageError(
             f"The {side} didn't run in {wanted}: its layers gave {_float_outputs(telling[0])[0]}."
-            + (switch if wanted == "float64" and backend.name != "tensorflow" else "")
+            + (switch if wanted == "float64" and backend.name != "tensorflow" else remedy)
         )
 
 

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         print("Using random inputs. Real ones (--inputs) show more faults.", file=sys.stderr)
     report = compare(
         model,
-        arrange(arrays, model.input if declared else None, declared),
+        arrange(arrays, _input_nest(model, declared), declared),
         args.target,
         reference=args.reference,
         layers=args.layers,
@@ -66,6 +66,11 @@ def run(args: argparse.Namespace) -> int:
     if report.faults or report.output.verdict in FAULTS:
         return 1
     return 0 if report.ok else 3
+
+
+def _input_nest(model: Any, declared: list[Any]) -> Any:
+    # A Sequential has `inputs`, but no `input`.
+    return getattr(model, "input", declared[0] if len(declared) == 1 else declared)
 
 
 def _check_words(args: argparse.Namespace) -> None:

@@ -8,6 +8,7 @@ import argparse
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from kerasdebug.cli import compare, describe, export, show
@@ -18,6 +19,7 @@ from kerasdebug.version import __version__
 COMMANDS = (compare, show, export, describe)
 
 _BAD_INPUT = 2
+_NOTHING_CHECKED = 3
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
@@ -45,8 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         code: int = commands[args.command].run(args)
         sys.stdout.flush()
     except UsageError as error:
-        line = printable(" ".join(str(error).splitlines()))
-        print(f"kerasdebug {args.command}: {line}", file=sys.stderr)
+        text = "\n".join(map(printable, str(error).splitlines()))
+        print(f"kerasdebug {args.command}: {text}", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -54,4 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
+    except Exception:
+        # Python's own exit code, 1, would read as a fault in the model.
+        traceback.print_exc()
+        return _NOTHING_CHECKED
     return code

@@ -32,6 +32,7 @@ class Measurement:
     element_ratio: float = 0.0
     max_abs_error: float = 0.0
     nonfinite: int = 0
+    is_void: bool = False  # Whether both sides are the same NaN or Inf throughout.
     peaks: tuple[float, ...] = (0.0,)  # The largest difference in each quarter of the tensor.
 
     @property
@@ -83,7 +84,7 @@ def measure(
         result = _measure_finite(ours, theirs, spread, number_format, tolerance)
     if mismatches:
         return replace(result, nonfinite=mismatches, error=math.inf, rms_ratio=math.inf)
-    return result
+    return replace(result, is_void=result.reference_rms == 0 and not np.isfinite(reference).any())
 
 
 def relative_error(reference: Array, target: Array) -> float:

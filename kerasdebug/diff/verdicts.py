@@ -16,6 +16,7 @@ from kerasdebug.diff.render import count
 RowType = Literal["layer", "operation", "model"]
 
 RAISES = "raises on the target"
+VOID = "it gives nothing but NaN or Inf, on both sides."
 
 # The three backends' names for operations that overflow, in lower case.
 _OPERATIONS = {
@@ -60,6 +61,7 @@ class Evidence:
         nonfinite_op: The first operation to give NaN or Inf, when the reference has none.
         nonfinite_counts: How many of its outputs are not finite: the reference's, the target's.
         shapes: The two sides' shapes, if they differ.
+        is_added_loss: Whether the tensor is a loss that the layer adds.
         known_difference: How the two sides' layers are known to differ.
     """
 
@@ -76,6 +78,7 @@ class Evidence:
     nonfinite_op: str | None = None
     nonfinite_counts: tuple[int, int] = (0, 0)
     shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    is_added_loss: bool = False
     known_difference: str | None = None
 
 
@@ -102,6 +105,7 @@ def judge(evidence: Evidence) -> Judgement:
         return Judgement("wrong", "gives another shape", cause)
     if evidence.number_format.is_half and evidence.clears_in_float32:
         symptom, cause = _lost_in_16_bits(evidence)
+        cause = f"in the loss that it adds, {cause}" if evidence.is_added_loss else cause
         return Judgement("nonfinite" if measured.nonfinite else "precision", symptom, cause)
     if measured.nonfinite:
         reference_count, target_count = evidence.nonfinite_counts
@@ -155,7 +159,7 @@ def _lost_in_16_bits(evidence: Evidence) -> tuple[str, str]:
             f"NaN or Inf differ in {count(measured.nonfinite, 'place')} in {fmt.name}, and nowhere "
             f"in float32; {to_float32}."
         )
-    if measured.reference_rms * limits.MAX_OWN_ERROR < fmt.floor:
+    if 0 < measured.reference_rms * limits.MAX_OWN_ERROR < fmt.floor:
         return f"underflows in {fmt.name}", (
             f"its outputs, of size {_number(measured.reference_rms)}, are too small for "
             f"{fmt.name}; scale them up, or {wider}."

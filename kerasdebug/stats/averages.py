@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+# What is added to a float32 total is known to 1% only if it is at least this share of it.
+_LEAST_SHARE = 100 * 2.0**-24
+
 
 @dataclass
 class MovingAverage:
@@ -31,7 +34,11 @@ class RunningMean:
     _count: float = 0.0
 
     def advance(self, total: float, count: float) -> float | None:
-        """The mean of what was added since the last call, or None if nothing was."""
+        """The mean of what was added since the last call, or None if that can't be told.
+
+        The total is a float32. After a huge loss it no longer moves, until the epoch ends.
+        """
         added, weight = total - self._total, count - self._count
         self._total, self._count = total, count
-        return added / weight if weight > 0 else None
+        is_resolved = math.isfinite(added) and abs(added) >= _LEAST_SHARE * abs(total)
+        return added / weight if weight > 0 and is_resolved else None

@@ -35,8 +35,8 @@ def as_array(tensor: Any) -> Array:
         array = np.asarray(tensor)
     except (TypeError, ValueError, NotImplementedError, RuntimeError) as error:
         raise UsageError(
-            f"These values can't be read ({brief(error)}). Log them outside of any compiled "
-            "function."
+            f"These values can't be read ({brief(error)}). Log one tensor at a time, outside of "
+            "any compiled function."
         ) from error
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise UsageError(f"Only real numbers can be logged, not {array.dtype.name} values.")

@@ -98,6 +98,7 @@ class SummaryWriter:
         from kerasdebug.summaries.models import weights_of
 
         variables, given = model.trainable_variables, list(gradients)
+        given = [x[0] if type(x) is tuple else x for x in given]  # As `apply_gradients` takes them.
         if len(given) != len(variables):
             raise UsageError(
                 f"There are {len(given)} gradients for the {len(variables)} trainable variables of "

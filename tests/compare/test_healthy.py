@@ -116,3 +116,21 @@ def test_operations_that_keras_compiles_for_itself_stay_compiled():
     x = normal(2, 64, 64, 4) + 3
     stack = [layers.Conv2D(4, 1, groups=2), layers.GlobalAveragePooling2D()]
     assert_healthy(kd.compare(chain(x, *stack), x, "mixed_float16"))
+
+
+@pytest.mark.parametrize("target", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("examples", [1, 32])
+def test_probabilities_near_zero_are_no_fault(target, examples):
+    x = normal(examples, 16)
+    model = chain(x, layers.Dense(1, "sigmoid"))
+    model.layers[-1].bias.assign(np.float32([-22.3]))
+    assert_healthy(kd.compare(model, x, target))
+
+
+@pytest.mark.parametrize("decide", [lambda x: x > 0.3, keras.ops.round])
+def test_a_threshold_that_rounding_crosses_is_no_fault(decide):
+    x = normal(256, 16)
+    model = chain(x, layers.Dense(16, "sigmoid"), layers.Lambda(decide))
+    report = kd.compare(model, x, "mixed_bfloat16")
+    assert_healthy(report)
+    assert report.output_error > 0

@@ -150,3 +150,34 @@ def test_a_nan_that_xla_loses_in_a_maximum_is_found():
     found = [(fault.name, fault.verdict) for fault in report.faults]
     assert found == ([("culprit", "nonfinite")] if differs else [])
     assert np.isinf(report.output_error) == differs
+
+
+def test_a_fault_that_shows_only_in_training_mode_is_found():
+    years = np.float32(2000 + np.random.default_rng(0).integers(0, 12, (64, 4)))
+    model = chain(years, layers.BatchNormalization(name="culprit"), layers.Dense(3))
+    report = kd.compare(model, years, "mixed_bfloat16", training=True)
+    assert [(fault.name, fault.verdict) for fault in report.faults] == [("culprit", "precision")]
+    centred = years - 1980.3
+    kd.compare(model, centred, "mixed_bfloat16", training=True).assert_ok(strict=True)
+
+
+def test_an_added_loss_that_overflows_is_its_layers_fault():
+    class Penalty(layers.Layer):
+        def call(self, x):
+            self.add_loss(ops.sum(ops.square(x)))
+            return x
+
+    x = normal(64, 16)
+    model = chain(x, Penalty(name="culprit"), layers.Dense(3))
+    kd.compare(model, x, f"{TRACED}+mixed_float16").assert_ok(strict=True)
+    report = kd.compare(model, 20 * x, f"{TRACED}+mixed_float16")
+    assert [(fault.name, fault.verdict) for fault in report.faults] == [("culprit", "nonfinite")]
+    assert report.culprit.cause.startswith("in the loss that it adds")
+
+
+def test_nothing_but_nan_on_both_sides_is_no_pass():
+    x = normal(8, 6)
+    model = chain(x, layers.Dense(4), layers.Dense(4, name="dead"), layers.Dense(2, name="last"))
+    model.get_layer("dead").bias.assign(np.full(4, np.nan, "float32"))
+    report = kd.compare(model, x, "mixed_float16")
+    assert (names(report.unchecked), report.ok) == (["dead", "last"], False)

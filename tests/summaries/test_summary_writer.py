@@ -44,7 +44,7 @@ def test_a_custom_loop_logs_all_that_the_callbacks_do(tmp_path):
         writer.scalar("steps/é", np.int64(3), ops.convert_to_tensor(1))
         writer.activations(model, ids, 1)
         writer.weights(model, 1)
-        writer.gradients(model, autodiff(model, ids), 1)
+        writer.gradients(model, zip(autodiff(model, ids), model.weights, strict=True), 1)
         writer.images("seen", ops.ones((5, 6, 6, 1)), 1)
         writer.diff(kd.compare(model, ids, "mixed_float16"), 1)
 

@@ -274,3 +274,22 @@ def test_mirrored_replicas_add_up_to_the_real_step(tmp_path):
         """,
         tmp_path,
     )
+
+
+def test_an_output_named_total_does_not_hide_the_total(tmp_path):
+    inputs = keras.Input((6,))
+    model = keras.Model(inputs, [layers.Dense(2, name=name)(inputs) for name in ("total", "b")])
+    model.compile("sgd", ["mse", "mse"])
+    logged, _ = fit(model, tmp_path, X, [Y, Y])
+    parts = logged["loss/total_loss_raw"][0] + logged["loss/b_raw"][0]
+    assert logged["loss/total_raw"][0] == pytest.approx(parts)
+
+
+@pytest.mark.parametrize("spike", [1e6, 1e30])
+def test_the_average_recovers_from_a_spike_that_swamps_kerass_total(spike, tmp_path):
+    y = Y.copy()
+    y[0] = spike
+    model = two_layers()
+    model.compile(keras.optimizers.SGD(0.0, clipvalue=1.0), "mse")
+    logged, _ = fit(model, tmp_path, X, y, {"loss_decay": 0.0}, batch_size=5)
+    assert logged["loss/total_average"][3] == pytest.approx(logged["loss/total_raw"][3])

@@ -13,7 +13,7 @@ def compiled(build=zoo.sequential, optimizer=None, **options):
     model, x, y, loss = build()
     optimizer = keras.optimizers.Adam(0.01) if optimizer is None else optimizer
     model.compile(optimizer, loss, **options)
-    if build is zoo.custom_step:
+    if isinstance(model, zoo.TwoPart):
         model.optimizer.build(model.trainable_variables)
     return model, x, y
 

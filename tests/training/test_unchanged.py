@@ -150,27 +150,67 @@ def test_a_step_that_wraps_kerass_own_has_the_rows_of_the_model(tmp_path):
     assert (rows[-1].kind, rows[0].parent) == ("Wrapping", None)
 
 
+def test_numpys_generator_in_a_custom_step_is_not_moved_on(tmp_path):
+    class Mixing(zoo.TwoPart):
+        def error(self, x, y):
+            return super().error(x * np.random.beta(2, 2), y)
+
+    def build():
+        return Mixing(), *zoo.custom_step()[1:]
+
+    def in_order(x, y):
+        return {"x": x, "y": y, "batch_size": 10, "shuffle": False}
+
+    options = {"feed": in_order, "run_eagerly": True}
+    assert fit(watchers(tmp_path), build, **options) == fit([], build, **options)
+
+
+def test_weights_that_call_assigns_and_twin_names_change_nothing(tmp_path):
+    class Odd(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.twins = [layers.Dense(6, name="twin") for _ in range(2)]
+            self.head = layers.SpectralNormalization(layers.Dense(2, name="inner"), name="head")
+
+        def call(self, x, training=False):
+            return self.head(self.twins[1](self.twins[0](x)), training=training)
+
+    def build():
+        return Odd(), normal(16, 6), zoo.Y[:16], "mse"
+
+    assert fit(watchers(tmp_path), build) == fit([], build)
+    assert {"head/kernel/gradients", "twin#2/kernel"} <= Logged(tmp_path / "summaries").tags
+
+
 class Restless(layers.Layer):
     """Keeps state and draws numbers in ways that Keras knows nothing of."""
 
     def __init__(self):
         super().__init__()
-        self.calls = 0
+        self.calls, self.seen = 0, {"batches": 0}
         if BACKEND == "tensorflow":
             import tensorflow as tf
 
-            self.total = tf.Variable(0.0, trainable=False)
+            self.totals = [tf.Variable(0.0, trainable=False)]
+        else:
+            self.register_buffer("total", keras.ops.zeros(()))
+
+    def compute_output_shape(self, input_shape):
+        return input_shape
 
     def call(self, x):
         self.calls += 1
+        self.seen["batches"] += 1
+        x = x + self.seen["batches"] / 8
         if BACKEND == "torch":
             import torch
 
-            return x.mul_(0.9) + torch.randn_like(x) * self.calls / 100
+            self.total += 0.125
+            return x.mul_(0.9) + torch.randn_like(x) * self.calls / 100 + self.total.to(x.dtype)
         import tensorflow as tf
 
-        self.total.assign_add(0.125)
-        noise = tf.cast(tf.random.normal(tf.shape(x)) * self.calls / 100 + self.total, x.dtype)
+        self.totals[0].assign_add(0.125)
+        noise = tf.cast(tf.random.normal(tf.shape(x)) * self.calls / 100 + self.totals[0], x.dtype)
         return tf.nn.dropout(x, 0.1) + noise
 
 
@@ -198,6 +238,8 @@ def test_a_layers_own_tf_function_keeps_nothing_of_ours(tmp_path):
 
         @tf.function
         def call(self, x):
+            if tf.reduce_max(x) > 0:  # This needs AutoGraph.
+                x = x + 1
             return self.norm(x, training=True)
 
     def build():
