@@ -105,11 +105,11 @@ class Checker:
         )
 
     def _why_not(self, op: Op) -> str | None:
-        if op in self._forward.run.hidden:
-            return "it is inside a while_loop or cond, where its values can't be fetched."
         if graphs.calls_function(op):
             return "it is a while_loop, cond or function, whose operations can't be fetched."
-        if not graphs.is_pure(op):
+        if op in self._forward.run.hidden:
+            return "it is inside a while_loop or cond, where its values can't be fetched."
+        if not self._forward.run.can_replay(op):
             return "it has state, is random or runs Python, so it can't be replayed."
         return None
 

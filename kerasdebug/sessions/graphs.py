@@ -29,8 +29,19 @@ def ancestors(ops: Iterable[Op], inputs_of: Callable[[Op], Iterable[Op]]) -> set
 
 
 def in_order(graph: Any, ops: Container[Op]) -> list[Op]:
-    """In the order of creation, where inputs come first."""
-    return [op for op in graph.get_operations() if op in ops]
+    """In the order of creation, but inputs first: a `cond` makes some after their users."""
+    ordered, seen = [], set()
+    waiting = [(op, False) for op in reversed(graph.get_operations()) if op in ops]
+    while waiting:
+        op, has_inputs = waiting.pop()
+        if has_inputs:
+            ordered.append(op)
+        elif op not in seen:
+            seen.add(op)
+            makers = (*(tensor.op for tensor in op.inputs), *op.control_inputs)
+            waiting.append((op, True))
+            waiting += ((x, False) for x in makers if x in ops and x.type not in NEXT_ITERATIONS)
+    return ordered
 
 
 def inside_control_flow(graph: Any) -> set[Op]:
@@ -39,7 +50,7 @@ def inside_control_flow(graph: Any) -> set[Op]:
     The wiring is followed too, since an imported graph has lost the marks of `is_fetchable`.
     """
     depths: dict[Op, int] = {}
-    for op in graph.get_operations():
+    for op in in_order(graph, set(graph.get_operations())):
         makers = [tensor.op for tensor in op.inputs]
         depth = max((depths.get(x, 0) for x in (*makers, *op.control_inputs)), default=0)
         if op.type in CONTROL_FLOW and not any(

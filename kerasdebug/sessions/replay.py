@@ -51,7 +51,11 @@ class Replay:
         is_first = not self.devices
         options = tf.compat.v1.RunOptions(output_partition_graphs=True) if is_first else None
         metadata = tf.compat.v1.RunMetadata() if is_first else None
-        results = self._session.run(self._results, feeds, options, metadata)
+        try:
+            results = self._session.run(self._results, feeds, options, metadata)
+        except tf.errors.OpError as error:
+            # The session raises it anew, with the reason buried under a stack trace of ours.
+            raise (error.__context__ or error) from None
         if metadata is not None:
             self._note_what_ran([x for part in metadata.partition_graphs for x in part.node])
         return {name: widened(value) for name, value in results.items()}

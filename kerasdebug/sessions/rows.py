@@ -24,6 +24,9 @@ from kerasdebug.sessions.runs import Values
 
 Operands = dict[tuple[Op, int], Array]
 
+# A layer keeps such values to itself: the mean of what was just centred, say.
+_RESIDUE = unchecked("its output is zero but for rounding, on the reference too.")
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -107,6 +110,10 @@ class RowJudge:
                 outcomes[op] = replace(outcomes[op], judgement=unchecked(cause))
         suspects = {op: outcomes[op] for op in failed if outcomes[op].judgement.verdict == "ok"}
         outcomes |= self._second_look(suspects, expected, actual)
+        for op in suspects:
+            live = (self._forward.maker(x) for x in op.inputs if self._forward.is_live(x))
+            if {x in outcomes and outcomes[x].judgement is _RESIDUE for x in live} == {True}:
+                outcomes[op] = replace(outcomes[op], judgement=_RESIDUE)
         faults = [op for op in suspects if outcomes[op].judgement.verdict == "wrong"]
         if explain and faults:
             cleared = self._clear_in_float32(faults, expected)
@@ -171,12 +178,16 @@ class RowJudge:
             names = [x.name for x in self._forward.results(op)]
             shifts = {x: looks.rounding_shift(expected[x], centre[x]) for x in names}
             moved = max(names, key=shifts.__getitem__)
-            if shifts[moved] > limits.MAX_ROUNDING_SHIFT:
-                first = self._measure(op, expected[moved], actual[moved])
-                return Outcome(Judgement("wrong"), moved, first, first, shifts[moved])
             measured = {x: self._measure(op, centre[x], actual[x], noise.get(x)) for x in names}
             name = looks.worst_of(measured)
             first = self._measure(op, expected[name], actual[name])
+            if measured[name].within_limits and self._is_residue(
+                op, expected[name], noise.get(name)
+            ):
+                return Outcome(_RESIDUE, name, first, measured[name])
+            if shifts[moved] > limits.MAX_ROUNDING_SHIFT:
+                first = self._measure(op, expected[moved], actual[moved])
+                return Outcome(Judgement("wrong"), moved, first, first, shifts[moved])
             return Outcome(_judgement(measured[name]), name, first, measured[name], shifts[name])
 
         centre = probe(list(suspects), lambda values: values)
@@ -192,6 +203,11 @@ class RowJudge:
             noise = looks.measure_noise(functools.partial(probe, ops), middle, fmt, jitters)
             outcomes |= {op: look(op, noise) for op in ops}
         return outcomes
+
+    def _is_residue(self, op: Op, expected: Array, noise: Array | None) -> bool:
+        """Whether float32's own rounding could account for all of the reference's output."""
+        in_float32 = limits.FORMATS["float32"].step / self.number_format(op).step
+        return noise is not None and bool(np.abs(expected).sum() < noise.sum() * in_float32)
 
     def _clear_in_float32(self, faults: Sequence[Op], expected: Values) -> set[Op]:
         narrow = [op for op in faults if self.number_format(op).is_half]

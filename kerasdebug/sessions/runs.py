@@ -79,7 +79,8 @@ class Run:
         return graphs.inside_control_flow(self.graph)
 
     def can_replay(self, op: Op) -> bool:
-        return op not in self.hidden and graphs.is_pure(op)
+        """Not if its inputs are hidden, as those of the `Identity` behind a `cond` are."""
+        return self.hidden.isdisjoint((op, *self.makers(op))) and graphs.is_pure(op)
 
     def is_source(self, tensor: Tensor) -> bool:
         """Whether its value must come from the real step."""
