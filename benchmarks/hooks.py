@@ -49,7 +49,7 @@ def convnet(batch_size):
     return cifar10_session.build_train_op(*batch)[0]
 
 
-def deep_network(batch_size, blocks=30, width=512):
+def deep_network(batch_size, blocks=41, width=512):
     data = np.random.default_rng(0).normal(size=(batch_size, width)).astype("float32")
     x = tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensors(data).repeat()).get_next()
     for block in range(blocks):
@@ -107,7 +107,7 @@ def first_check(log_dir, batch_size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch-size", type=int, default=64)
     args = parser.parse_args()
     tf.logging.set_verbosity(tf.logging.ERROR)

@@ -104,7 +104,7 @@ def separate(place: Place, ops: Sequence[Op], forward: Forward, dtype_of: DtypeO
         return bool(is_constant and tensor.dtype.is_integer)
 
     def build(inputs: Tensors) -> Tensors:
-        made = {}
+        made: dict[str, Tensor] = {}
         for op in ops:
             operands = [
                 _copy(x.op, [], None)[0] if is_setting(x) else inputs[op, at]

@@ -181,9 +181,9 @@ class RowJudge:
             measured = {x: self._measure(op, centre[x], actual[x], noise.get(x)) for x in names}
             name = looks.worst_of(measured)
             first = self._measure(op, expected[name], actual[name])
-            if measured[name].within_limits and self._is_residue(
-                op, expected[name], noise.get(name)
-            ):
+            # Such an output is too coarse to show the noise of each channel or element.
+            is_explained = measured[name].rms_ratio <= 1
+            if is_explained and self._is_residue(op, expected[name], noise.get(name)):
                 return Outcome(_RESIDUE, name, first, measured[name])
             if shifts[moved] > limits.MAX_ROUNDING_SHIFT:
                 first = self._measure(op, expected[moved], actual[moved])

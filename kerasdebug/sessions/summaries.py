@@ -81,9 +81,8 @@ class Summaries:
         inputs = [
             x for x in forward.inputs if graphs.is_numeric(x) and x.shape.rank in (None, 3, 4)
         ]
-        self._images = (inputs if self._guesses_images else [choices.images]) * (
-            self._image_count > 0
-        )
+        images = inputs if choices.images is None else [choices.images]
+        self._images = images if self._image_count else []
         self._weights = {weight.op.name: weight for weight in run.weights}
         wanted = [
             *self._terms.values(),

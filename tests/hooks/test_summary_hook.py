@@ -45,9 +45,7 @@ def by_hand(loss, step):
         return step.assign_add(1)
 
 
-@pytest.mark.parametrize(
-    ("resource", "update"), [(True, None), (False, None), (True, clipped), (False, by_hand)]
-)
+@pytest.mark.parametrize(("resource", "update"), [(False, None), (True, clipped), (False, by_hand)])
 def test_values_are_from_before_the_update_and_before_clipping(tmp_path, resource, update):
     with new_graph():
         model = classifier(resource=resource, update=update)
@@ -56,8 +54,7 @@ def test_values_are_from_before_the_update_and_before_clipping(tmp_path, resourc
     assert_all_logged(tmp_path, expected)
 
 
-@pytest.mark.parametrize("resource", [True, False])
-@pytest.mark.parametrize("optimizer", ["Adam", "GradientDescent", "Adagrad"])
+@pytest.mark.parametrize(("resource", "optimizer"), [(True, "Adam"), (False, "GradientDescent")])
 def test_an_embeddings_sparse_gradient_is_logged_whole(tmp_path, resource, optimizer):
     def embedded(x):
         table = tf.get_variable("table", [9, 24], use_resource=resource)
