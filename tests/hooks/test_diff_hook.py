@@ -38,7 +38,7 @@ def overflows_from_step_2(x):
         return x * tf.rsqrt(tf.reduce_sum(tf.square(x), 1, keepdims=True))
 
 
-@pytest.mark.parametrize("target", ["mixed_float16", "xla+mixed_bfloat16", "float64"])
+@pytest.mark.parametrize("target", ["mixed_float16", "float64"])
 def test_a_healthy_graph_shows_no_fault(tmp_path, target):
     timeline = timeline_of(tmp_path, healthy, [0], target=target)
     for step in timeline.steps:
@@ -49,6 +49,12 @@ def test_a_healthy_graph_shows_no_fault(tmp_path, target):
     dtype = target.rpartition("_")[2]
     assert rows["hidden/MatMul"].dtype == dtype
     assert rows["entropy"].dtype == ("float32" if "mixed" in target else dtype)
+
+
+def test_both_sides_get_the_real_dropout_mask_under_xla_in_bfloat16(tmp_path):
+    report = timeline_of(tmp_path, dropout, [0], target="xla+mixed_bfloat16").report(0)
+    report.assert_ok(strict=True)
+    assert 1e-4 < report.output_error < 0.02
 
 
 def test_stored_values_are_those_of_the_real_batch_and_of_the_targets_dtype(tmp_path):
