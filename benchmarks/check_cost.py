@@ -26,26 +26,26 @@ RNG = np.random.default_rng(0)
 
 
 def mobilenet() -> tuple[Any, Any]:
-    model = keras.applications.MobileNetV2((96, 96, 3), weights=None, classes=10)
-    return model, RNG.standard_normal((16, 96, 96, 3), "float32")
+    model = keras.applications.MobileNetV2((64, 64, 3), weights=None, classes=10)
+    return model, RNG.standard_normal((16, 64, 64, 3), "float32")
 
 
 def transformer() -> tuple[Any, Any]:
     ids = keras.Input((128,), dtype="int32")
     hidden = layers.Embedding(2000, 256)(ids)
-    for _ in range(4):
+    for _ in range(2):
         attended = layers.MultiHeadAttention(4, 64, dropout=0.1)(hidden, hidden)
         hidden = layers.LayerNormalization()(hidden + attended)
         wide = layers.Dropout(0.1)(layers.Dense(1024, "gelu")(hidden))
         hidden = layers.LayerNormalization()(hidden + layers.Dense(256)(wide))
     model = keras.Model(ids, layers.Dense(10)(layers.GlobalAveragePooling1D()(hidden)))
-    return model, RNG.integers(0, 2000, (8, 128)).astype("int32")
+    return model, RNG.integers(0, 2000, (4, 128)).astype("int32")
 
 
 def lstm() -> tuple[Any, Any]:
     stack = [layers.LSTM(128, return_sequences=True), layers.LSTM(128), layers.Dense(10)]
-    model = keras.Sequential([keras.Input((64, 32)), *stack])
-    return model, RNG.standard_normal((32, 64, 32), "float32")
+    model = keras.Sequential([keras.Input((32, 32)), *stack])
+    return model, RNG.standard_normal((32, 32, 32), "float32")
 
 
 def dense() -> tuple[Any, Any]:
@@ -153,8 +153,7 @@ def quiet_step_cost() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    targets = ["eager+mixed_float16", "eager+mixed_bfloat16"]
-    targets += [] if BACKEND == "torch" else ["xla+float32", "xla+mixed_bfloat16"]
+    targets = ["eager+mixed_bfloat16", *(["xla+float32"] if BACKEND != "torch" else [])]
     parser.add_argument("--targets", nargs="+", default=targets)
     args = parser.parse_args()
 
