@@ -227,28 +227,31 @@ def test_a_nan_is_counted_and_blanks_nothing(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*shuffle")
-def test_waiting_for_data_is_told_from_computing(tmp_path, monkeypatch):
-    """The input pipeline alone moves a clock that is otherwise a hundred times too slow."""
-    real, waited = time.perf_counter, []
-    monkeypatch.setattr(time, "perf_counter", lambda: real() / 100 + len(waited))
+@pytest.mark.parametrize("wait", [0, 3])
+def test_waiting_for_data_is_told_from_computing(wait, tmp_path, monkeypatch):
+    """On this clock, a batch takes `wait` seconds to make and a step takes one."""
+    ticks = []
+    monkeypatch.setattr(time, "perf_counter", lambda: float(sum(ticks)))
 
-    def batches(slow):
+    def batches():
         while True:
-            waited.extend([1] * slow)
+            ticks.append(wait)
             yield X, Y
 
-    for name, slow in (("fast", False), ("slow", True)):
-        model = two_layers()
-        model.compile("sgd", "mse")
-        data = batches(slow)
-        if BACKEND == "tensorflow":  # Keras would prefetch from a generator.
-            import tensorflow as tf
+    data = batches()
+    if BACKEND == "tensorflow":  # Without prefetching, which would hide the wait at random.
+        import tensorflow as tf
 
-            spec = tuple(tf.TensorSpec(part.shape) for part in (X, Y))
-            data = tf.data.Dataset.from_generator(lambda data=data: data, output_signature=spec)
-        logged, _ = fit(model, tmp_path / name, data, None, batch_size=None, steps_per_epoch=6)
-        share = logged["input/wait_fraction"][5]
-        assert 0.9 < share <= 1 if slow else 0 <= share < 1
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        spec = tuple(tf.TensorSpec(part.shape) for part in (X, Y))
+        data = tf.data.Dataset.from_generator(batches, output_signature=spec).with_options(options)
+    model = two_layers()
+    model.compile("sgd", "mse")
+    work = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ticks.append(1))
+    callbacks = [work, kd.SummaryCallback(tmp_path, every_steps=1)]
+    model.fit(data, steps_per_epoch=6, verbose=0, callbacks=callbacks)
+    assert Logged(tmp_path / "summaries")["input/wait_fraction"][5] == wait / (wait + 1)
 
 
 @only_on("tensorflow")
