@@ -134,6 +134,10 @@ class Backend(ABC):
         """The values of scalar metric variables, between two steps of `fit`."""
         return [float(variable.value) for variable in variables]
 
+    def untraced(self) -> AbstractContextManager[Any]:
+        """Run at once, even while a step that writes to variables is being traced."""
+        return contextlib.nullcontext()
+
     def updating(self) -> AbstractContextManager[Any]:
         """What an optimizer's update must run inside of."""
         return contextlib.nullcontext()

@@ -178,8 +178,11 @@ class TensorFlow(Backend):
         with model.distribute_strategy.scope():
             tf.function(run, autograph=False).get_concrete_function()
 
+    def untraced(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
+
     def read(self, variable: Any) -> Tensor:
-        with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
+        with self.untraced():
             return tf.convert_to_tensor(variable._value)
 
     def share_weight(self, model: Any) -> float:

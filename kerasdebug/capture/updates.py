@@ -85,7 +85,7 @@ class Updates:
         try:
             for optimizer, gradients, variables in updates:
                 if not optimizer.built:
-                    with keras.name_scope(optimizer.name):
+                    with self._backend.untraced(), keras.name_scope(optimizer.name):
                         optimizer.build(variables)
                     optimizer.built = True
                 self._journal.keep([*variables, *optimizer.variables])
