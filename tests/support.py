@@ -24,13 +24,17 @@ def only_on(*backends):
 
 def _takes_groups():
     try:
-        keras.Sequential().compile(steps_per_execution=2)
+        model = keras.Sequential()
+        model.compile(steps_per_execution=2)
+        model.make_train_function()
     except ValueError:
         return False
     return True
 
 
-needs_groups = pytest.mark.skipif(not _takes_groups(), reason="older Keras has none on torch")
+needs_groups = pytest.mark.skipif(
+    BACKEND == "torch" and not _takes_groups(), reason="older Keras has none on torch"
+)
 
 
 def normal(*shape, scale=1.0, seed=1):

@@ -114,7 +114,7 @@ class Updates:
             return original(optimizer, grads, trainable_variables)
         if self._backend.is_stateful and self._backend.current_scope() != self._trace:
             return None
-        variables = list(trainable_variables or optimizer._trainable_variables)
+        variables = list(trainable_variables or _variables_of(optimizer))
         self._note(optimizer, grads, variables)
         if not self._backend.is_stateful:
             return self._inside(original, optimizer, grads, trainable_variables)
@@ -132,7 +132,7 @@ class Updates:
     ) -> Any:
         if not self._is_inside:
             with keras.StatelessScope(zip(optimizer.variables, optimizer_variables, strict=True)):
-                self._note(optimizer, grads, optimizer._trainable_variables)
+                self._note(optimizer, grads, _variables_of(optimizer))
         return self._inside(original, optimizer, optimizer_variables, grads, trainable_variables)
 
     def _note(self, optimizer: Any, gradients: Any, variables: list[Any]) -> None:
@@ -158,6 +158,10 @@ class Updates:
             return function(*args)
         finally:
             self._is_inside = outer
+
+
+def _variables_of(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
 
 
 def _optimizer_classes(kind: type) -> list[type]:
