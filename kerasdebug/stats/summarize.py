@@ -26,7 +26,8 @@ def summarize(values: Array) -> Statistics:
 def summarize_all(arrays: Sequence[Array]) -> list[Statistics]:
     """Summarize several arrays, on several threads where there is enough work."""
     shares = [(at, share) for at, array in enumerate(arrays) for share in _shares(array)]
-    threads = min(_MAX_THREADS, _cores(), sum(array.size for array in arrays) // _SHARE)
+    # Half of the cores: on two logical ones, a second thread only gets in the first one's way.
+    threads = min(_MAX_THREADS, _cores() // 2, sum(array.size for array in arrays) // _SHARE)
     if threads > 1:
         with ThreadPoolExecutor(threads, "kerasdebug-statistics") as pool:
             found = list(pool.map(_summarize_share, (share for _, share in shares)))

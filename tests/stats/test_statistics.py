@@ -53,7 +53,8 @@ def test_a_spread_out_tensor_gets_at_least_thirty_bins():
     assert all(len(summarize(sample("normal", 1000, rng)).buckets()) >= 30 for _ in range(100))
 
 
-def test_any_layout_is_read_on_several_threads_without_a_copy_of_the_whole():
+def test_any_layout_is_read_on_several_threads_without_a_copy_of_the_whole(monkeypatch):
+    monkeypatch.setattr("kerasdebug.stats.summarize._cores", lambda: 4)
     whole = np.random.default_rng(0).standard_normal((8, 64, 64, 384), "float32")
     views = [
         whole,
