@@ -26,12 +26,12 @@ RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((128, SIDE, SIDE, 3), "float32"), RNG.integers(0, 10, 128)
 
 
-def best_time(run: Callable[[], Any], repeats: int, clock: Any = time.process_time) -> float:
+def best_time(run: Callable[[], Any], repeats: int) -> float:
     times = []
     for _ in range(repeats):
-        start = clock()
+        start = time.process_time()
         run()
-        times.append(clock() - start)
+        times.append(time.process_time() - start)
     return min(times)
 
 
@@ -42,12 +42,10 @@ def statistics_speed(logs: str) -> None:
     with tf.summary.create_file_writer(logs).as_default():
         theirs = best_time(lambda: tf.summary.histogram("x", tensor, 0), 2)
     numpy = best_time(lambda: np.histogram(values, 30), 5)
-    wall = best_time(lambda: summarize(values), 15, time.perf_counter)
     print(f"Histogram and moments of 8 million floats: {ours / values.size * 1e9:.2f} ns each")
     print(f"  {theirs / ours:.0f} × faster than tf.summary.histogram (goal: 25)")
     print(f"  {numpy / ours:.1f} × faster than np.histogram (goal: 2)")
     print(f"  {ours / best_time(values.max, 15):.0f} × one read of the array")
-    print(f"  threads make it {ours / wall:.1f} × faster again by the wall clock")
 
 
 class StepTimer(keras.callbacks.Callback):
