@@ -10,6 +10,6 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # step from this cache on a CPU, in a plain `fit` too. The folder goes when its process ends.
 if os.environ["KERAS_BACKEND"] == "jax" and not version("jax").startswith("0.4."):
     _programs = tempfile.TemporaryDirectory()
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _programs.name)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _programs.name
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
