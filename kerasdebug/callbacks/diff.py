@@ -25,7 +25,7 @@ from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.diff.verdicts import RAISES
 from kerasdebug.errors import UsageError
-from kerasdebug.events.writer import TimelineWriter
+from kerasdebug.events.writer import LazyTimeline
 from kerasdebug.targets.request import Request, training_defaults
 from kerasdebug.targets.second_model import transplant
 
@@ -35,8 +35,8 @@ class _Track:
     """One target in one `fit`."""
 
     places: tuple[Place, Place]
+    writer: LazyTimeline
     checker: Checker | None = None
-    writer: TimelineWriter | None = None
     story: Story = field(default_factory=Story)
     failures_in_a_row: int = 0
 
@@ -111,7 +111,10 @@ class DiffCallback(WatchingCallback):
     def _begin(self) -> None:
         defaults = training_defaults(self._backend, self._trainer)
         self._tracks = [
-            _Track(places_of(self._backend, self._reference, target, defaults, self._trainer))
+            _Track(
+                places_of(self._backend, self._reference, target, defaults, self._trainer),
+                LazyTimeline(self._folder, self._tensors, self._max_bytes),
+            )
             for target in self._targets
         ]
         self._batch = None if self._data is None else entries.as_batch(self._trainer, self._data)
@@ -203,13 +206,5 @@ class DiffCallback(WatchingCallback):
         with self._guard(
             "store", f"The check at step {step} could not be stored in {self._folder}"
         ):
-            if track.writer is None:
-                track.writer = TimelineWriter(
-                    self._folder,
-                    report.target,
-                    first_step=step,
-                    tensors=self._tensors,
-                    max_bytes=self._max_bytes,
-                )
             track.writer.write(step, report, closing=closing)
             track.story.unstored -= 1

@@ -1,5 +1,6 @@
 """Writes one target's checks during one `fit`."""
 
+import functools
 import re
 import zlib
 from pathlib import Path
@@ -70,6 +71,21 @@ class TimelineWriter:
             events.insert(0, format.header_event(text, step))
         self._file.append(*events)
         self._checks_under_header += 1
+
+
+class LazyTimeline:
+    """A `TimelineWriter` that takes its target and its first step from its first check."""
+
+    def __init__(self, log_dir: Path, tensors: IndexSelection, max_bytes: int) -> None:
+        self._open = functools.partial(
+            TimelineWriter, log_dir, tensors=tensors, max_bytes=max_bytes
+        )
+        self._writer: TimelineWriter | None = None
+
+    def write(self, step: int, report: Report, *, closing: bool = False) -> None:
+        if self._writer is None:
+            self._writer = self._open(report.target, first_step=step)
+        self._writer.write(step, report, closing=closing)
 
 
 def _slug(target: Side) -> str:

@@ -14,7 +14,7 @@ from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.diff.verdicts import RAISES
 from kerasdebug.errors import UsageError
-from kerasdebug.events.writer import TimelineWriter
+from kerasdebug.events.writer import LazyTimeline
 from kerasdebug.hooks.base import WatchingHook
 from kerasdebug.sessions.checker import Checker
 from kerasdebug.sessions.forward import Forward
@@ -73,7 +73,7 @@ class DiffHook(WatchingHook[Checker]):
 
     def _begin(self) -> None:
         self._story = Story()
-        self._writer: TimelineWriter | None = None
+        self._writer = LazyTimeline(self._folder, self._tensors, self._max_bytes)
         self._last: tuple[Checker, Values, int] | None = None
 
     def _plan(self, run: Run, session: Any) -> Checker:
@@ -122,14 +122,6 @@ class DiffHook(WatchingHook[Checker]):
         self._story.unstored += 1
         what = f"The check at step {step} could not be stored in {self._folder}"
         with self._guard("store", what):
-            if self._writer is None:
-                self._writer = TimelineWriter(
-                    self._folder,
-                    report.target,
-                    first_step=step,
-                    tensors=self._tensors,
-                    max_bytes=self._max_bytes,
-                )
             self._writer.write(step, report, closing=closing)
             self._story.unstored -= 1
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 from kerasdebug.events.folders import prepare_log_dir
-from kerasdebug.events.writer import TimelineWriter
+from kerasdebug.events.writer import LazyTimeline
 from kerasdebug.summaries.recorder import Recorder, checked_decay
 from kerasdebug.summaries.tensors import as_array
 
@@ -51,7 +52,9 @@ class SummaryWriter:
         self._max_bytes = whole_number(max_bytes, "max_bytes", least=0) or 0
         self._folder = prepare_log_dir(log_dir)
         self._recorder = Recorder(self._folder, decay)
-        self._timelines: dict[str, TimelineWriter] = {}
+        self._timelines: dict[str, LazyTimeline] = defaultdict(
+            lambda: LazyTimeline(self._folder, self._tensors, self._max_bytes)
+        )
         self._has_warned = False
 
     def __enter__(self) -> "SummaryWriter":
@@ -117,14 +120,6 @@ class SummaryWriter:
             raise UsageError(f"report must come from compare, and is a {type(report).__name__}.")
         at, key = self._step(step), str(report.target)
         with self._forgiving():
-            if key not in self._timelines:
-                self._timelines[key] = TimelineWriter(
-                    self._folder,
-                    report.target,
-                    first_step=at,
-                    tensors=self._tensors,
-                    max_bytes=self._max_bytes,
-                )
             self._timelines[key].write(at, report)
 
     def flush(self) -> None:
