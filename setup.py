@@ -28,11 +28,12 @@ setup(
         "tensorboard>=2.18.0",
         "tensorboard-plugin-profile>=2.18.0",
         "google-crc32c>=1.5.0",
+        "cloudpickle>=3.0.0",
     ],
     extras_require={
         "jax": ["jax>=0.4.38"],
         "torch": ["torch>=2.6.0"],
-        "onnx": ["onnx>=1.17.0"],
+        "onnx": ["onnx>=1.17.0", "onnxruntime>=1.20.0", "tf2onnx>=1.17.0"],
         "litert": ["ai-edge-litert>=1.2.0"],
         "demo": ["scikit-learn"],
         "test": ["build", "hypothesis", "playwright", "pytest", "pytest-xdist", "scikit-learn"],

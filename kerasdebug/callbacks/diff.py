@@ -16,6 +16,7 @@ from kerasdebug.callbacks.tap import Moment
 from kerasdebug.capture import entries
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.objective import objective_of_batch
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.checker import Checker
 from kerasdebug.checker.options import LayerChoice, Options
@@ -36,6 +37,8 @@ class _Track:
 
     places: tuple[Place, Place]
     writer: LazyTimeline
+    training: bool
+    gradients: bool
     checker: Checker | None = None
     story: Story = field(default_factory=Story)
     failures_in_a_row: int = 0
@@ -52,9 +55,9 @@ class DiffCallback(WatchingCallback):
 
     Args:
         log_dir: Where the timeline goes, under `diff/`.
-        target: Words such as "xla+mixed_float16", a second Keras model or the path of a `.keras`
-            file; or a list of these. Parts left out come from the way the model is training. A
-            second model is given the weights of the one that trains.
+        target: Words such as "xla+mixed_float16", "torch" or "litert:int8", a second Keras model
+            or the path of a model file; or a list of these. Parts left out come from the way the
+            model is training. A second model is given the weights of the one that trains.
         reference: Written like one target. Parts left out come from "cpu+eager+float32".
         every_steps: Check every so many steps.
         every_secs: Check every so many seconds. With neither, checks take 5% of the time.
@@ -62,7 +65,8 @@ class DiffCallback(WatchingCallback):
         max_examples: Check only the first examples of each batch.
         layers: Globs over layer paths, or a predicate of the layer. The default is every layer.
         training: Whether layers run in training mode. Dropout gets one mask for both sides.
-        gradients: Only the forward pass is compared so far, and True is an error.
+        gradients: Whether to compare each layer's gradients too, from the real loss and loss
+            scale. The default follows `training`. LiteRT and ONNX have neither.
         tolerance: Multiplies every limit.
         keep_float32: Like `layers`: the layers that run in float32 whatever the precision.
         tensors: The layers whose values are stored, as in "0-9,faults". These are training data:
@@ -114,6 +118,7 @@ class DiffCallback(WatchingCallback):
             _Track(
                 places_of(self._backend, self._reference, target, defaults, self._trainer),
                 LazyTimeline(self._folder, self._tensors, self._max_bytes),
+                *self._options.modes(self._training, not target.is_runtime),
             )
             for target in self._targets
         ]
@@ -128,7 +133,12 @@ class DiffCallback(WatchingCallback):
         self._check_all(step, moment.state, closing=False)
 
     def _finish(self, step: int) -> None:
-        self._check_all(step, {}, closing=True)
+        try:
+            self._check_all(step, {}, closing=True)
+        finally:
+            for track in self._tracks:
+                if track.checker:
+                    track.checker.sides.close()
         for track in self._tracks:
             self._say(track.story.summary())
         self._tracks, self._batch = [], None
@@ -149,7 +159,13 @@ class DiffCallback(WatchingCallback):
             self._store(track, step, report, closing)
 
     def _check(self, track: _Track, state: Mapping[int, Tensor]) -> Report:
-        subject = self._subject(state)
+        batch = self._batch
+        if self._max_examples is not None:
+            batch = keras.tree.map_structure(self._first_examples, batch)
+        subject = self._subject(batch, track.training, state)
+        objective = None
+        if track.gradients:
+            objective = objective_of_batch(self._backend, self._trainer, batch, state)
         if track.checker is None:
             reference, target = track.places
             if self._is_bare and target.is_same_as(reference, self._trainer):
@@ -158,19 +174,14 @@ class DiffCallback(WatchingCallback):
             places = (reference, target)
             track.checker = Checker(self._backend, subject, places, self._options, True)
         try:
-            return track.checker.check(subject)
+            return track.checker.check(subject, objective)
         except ReferenceFailed as error:
             if self._data is None:
                 raise
             raise UsageError(f"data= doesn't fit. {error}") from error
 
-    def _subject(self, state: Mapping[int, Tensor]) -> Subject:
-        batch = self._batch
-        if self._max_examples is not None:
-            batch = keras.tree.map_structure(self._first_examples, batch)
-        subject = entries.subject_of_batch(
-            self._backend, self._trainer, batch, self._training, state
-        )
+    def _subject(self, batch: Any, training: bool, state: Mapping[int, Tensor]) -> Subject:
+        subject = entries.subject_of_batch(self._backend, self._trainer, batch, training, state)
         other = self._reference.model
         return subject if other is None else transplant(self._backend, subject, other, True)
 

@@ -15,13 +15,19 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.calls import Slot, Tensor
+from kerasdebug.diff.limits import FORMATS
 from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError
 
 Function = Callable[..., Any]
 FlatFunction = Callable[[list[Tensor]], list[Tensor]]
 Attributes = Sequence[tuple[Any, str]]
+# Gives a tensor of equal value, whose gradient is reported under the slot.
+Mark = Callable[[Slot, Tensor], Tensor]
+# Runs a pass, and gives the tensors to differentiate, each with its gradient.
+Marked = Callable[[Mark], list[tuple[Tensor, Tensor]]]
+Shapes = Mapping[Slot, tuple[int, ...]]
 
 _SMALL_TENSOR = 1 << 15
 _NESTING = 3
@@ -58,6 +64,8 @@ class Backend(ABC):
     loop_functions: Attributes = ()
     # Whether a training step writes to variables, or returns their new values.
     is_stateful = True
+    # What it raises when a device is full.
+    out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
 
     @abstractmethod
     def version(self) -> str: ...
@@ -101,6 +109,10 @@ class Backend(ABC):
         """The backend's name for the first operation in an eager `run` to give NaN or Inf."""
 
     @abstractmethod
+    def pull_back(self, run: Marked, shapes: Shapes) -> dict[Slot, Tensor]:
+        """The dense gradients of what `run` marks. `shapes` has every slot that it may mark."""
+
+    @abstractmethod
     def training_execution(self, model: Any) -> str:
         """The execution word for the way in which `fit` runs this model."""
 
@@ -110,7 +122,7 @@ class Backend(ABC):
 
     @abstractmethod
     def stopping_at_gradient(self) -> AbstractContextManager[Any]:
-        """Raise `StopStep` where a training step first asks for a gradient."""
+        """Raise `StopStep(loss)` where a training step first asks for a gradient."""
 
     def call_train_step(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> Any:
         """Run the model's own `train_step` in Python, and give its logs."""
@@ -189,8 +201,7 @@ class Backend(ABC):
 
     def changed(self, tensor: Tensor, change: Callable[[Array], Array]) -> Tensor:
         """Pass a dense float32 or float64 tensor through NumPy. Any other is left as it is."""
-        is_dense = not hasattr(tensor, "to_tensor") and not hasattr(tensor, "dense_shape")
-        if not is_dense or dtype_of(tensor) not in ("float32", "float64"):
+        if not is_dense_float(tensor) or dtype_of(tensor) not in ("float32", "float64"):
             return tensor
         return keras.ops.convert_to_tensor(change(self.to_numpy(tensor)), dtype_of(tensor))
 
@@ -255,6 +266,10 @@ def stop_step(*args: Any, **kwargs: Any) -> None:
     raise StopStep
 
 
+def stop_at_loss(original: Function, loss: Any, /, *args: Any, **kwargs: Any) -> None:
+    raise StopStep(loss)
+
+
 def load_backend() -> Backend:
     """The backend that Keras is running on."""
     return _load(keras.backend.backend())
@@ -274,6 +289,11 @@ def _load(name: str) -> Backend:
 def dtype_of(tensor: Tensor) -> str:
     """A tensor's dtype by its Keras name."""
     return _dtype_name(tensor.dtype)
+
+
+def is_dense_float(tensor: Tensor) -> bool:
+    is_composite = any(hasattr(tensor, name) for name in ("to_tensor", "dense_shape", "todense"))
+    return dtype_of(tensor) in FORMATS and not is_composite
 
 
 def shape_of(tensor: Tensor) -> tuple[int | None, ...]:

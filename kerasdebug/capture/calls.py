@@ -7,13 +7,16 @@ from typing import Any, Literal, NamedTuple
 import keras
 
 Tensor = Any  # A backend's tensor, or a NumPy array on its way to becoming one.
-Role = Literal["in", "out", "in_mask", "out_mask", "draw", "loss"]
+Role = Literal["in", "out", "in_mask", "out_mask", "draw", "loss", "weight"]
 
 ROOT = ""  # The row name of the model itself.
 
 
 class Slot(NamedTuple):
-    """A tensor's place in a pass: a row's input, output, mask, random draw or added loss."""
+    """A tensor's place in a pass: a row's input, output, mask, draw, added loss or weight.
+
+    A weight's position is its place in the layer's `weights`.
+    """
 
     row: str
     role: Role
@@ -110,6 +113,22 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Pull:
+    """Turns a pass into a backward one, whose trace holds gradients in place of values.
+
+    Attributes:
+        seeds: The gradient to hand to the tensor that arrives at each of these slots.
+        shapes: The slots whose gradients are wanted. One that no gradient reaches may be left out
+            of the trace.
+        is_cut: Whether gradients stop at every row's edge, so that each row gets only its seeds.
+    """
+
+    seeds: Mapping[Slot, Tensor]
+    shapes: Mapping[Slot, tuple[int, ...]]
+    is_cut: bool = False
+
+
+@dataclass(frozen=True)
 class Plan:
     """What one pass records, and what it hands on in place of the model's own values.
 
@@ -119,12 +138,14 @@ class Plan:
         guide: The reference's calls. An input that comes from the same source as there is left
             alone, and a layer that raises is replaced by its feeds.
         perturb: Changes every layer's float outputs. For eager passes only.
+        pull: The gradients to take.
     """
 
     record: frozenset[Slot] | None = None
     feeds: Mapping[Slot, Tensor] = field(default_factory=dict)
     guide: Mapping[str, Call] = field(default_factory=dict)
     perturb: Callable[[Tensor], Tensor] | None = None
+    pull: Pull | None = None
 
 
 @dataclass(frozen=True)

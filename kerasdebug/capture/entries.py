@@ -157,19 +157,12 @@ def outermost_names(model: Any) -> Callable[[Any], str]:
 
 
 def _calls_of_step(backend: Backend, model: Any, batch: Any, state: Mapping[int, Tensor]) -> Calls:
-    """Run `train_step` up to its first gradient, and note the outermost layer calls."""
+    """The outermost layer calls that `train_step` makes before its first gradient."""
     calls: Calls = {}
-    name_of = outermost_names(model)
-    scope = backend.current_scope()
 
-    def note(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if backend.current_scope() == scope:
-            calls[name_of(layer)] = (layer, *keras.tree.map_structure(keep, (args, kwargs)))
-        with (
-            intercept(keras.layers.Layer, "__call__", None),
-            intercept(keras.layers.Layer, "stateless_call", None),
-        ):
-            return original(layer, *args, **kwargs)
+    def note(name: str, call: Callable[[], Any], layer: Any, arguments: Any) -> Any:
+        calls[name] = (layer, *keras.tree.map_structure(keep, arguments))
+        return call()
 
     def keep(leaf: Any) -> Any:
         if not keras.ops.is_tensor(leaf) or isinstance(leaf, keras.Variable):
@@ -178,24 +171,54 @@ def _calls_of_step(backend: Backend, model: Any, batch: Any, state: Mapping[int,
         backend.set_mask(copy, backend.get_mask(leaf))
         return copy
 
+    with backend.isolated(layers_of(model)):
+        run_to_gradient(backend, model, batch, state, note)
+    return calls
+
+
+def run_to_gradient(
+    backend: Backend,
+    model: Any,
+    batch: Any,
+    state: Mapping[int, Tensor],
+    around: Callable[[str, Callable[[], Any], Any, Any], Any],
+) -> Any:
+    """Run `train_step` up to its first gradient, inside `Backend.isolated`, and give the loss.
+
+    Each outermost layer call is made by `around(row name, call, layer, (args, kwargs))`.
+    """
+    name_of = outermost_names(model)
+    scope = backend.current_scope()
+
+    def on_layer(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call() -> Any:
+            with (
+                intercept(keras.layers.Layer, "__call__", None),
+                intercept(keras.layers.Layer, "stateless_call", None),
+            ):
+                return original(layer, *args, **kwargs)
+
+        is_hidden = backend.current_scope() != scope
+        return call() if is_hidden else around(name_of(layer), call, layer, (args, kwargs))
+
     def draw(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return backend.draw(original, args, kwargs)
 
-    layers = tuple(layers_of(model))
     with contextlib.ExitStack() as undo:
-        undo.enter_context(backend.isolated(layers))
-        undo.enter_context(attributes_restored(layers))
+        undo.enter_context(attributes_restored(tuple(layers_of(model))))
         undo.enter_context(copied_generators())
         undo.enter_context(stateless(backend, live_values(backend, model, state)))
-        undo.enter_context(intercept(keras.layers.Layer, "__call__", note))
+        undo.enter_context(intercept(keras.layers.Layer, "__call__", on_layer))
         undo.enter_context(
-            intercept(keras.layers.Layer, "stateless_call", via_stateless_call(note))
+            intercept(keras.layers.Layer, "stateless_call", via_stateless_call(on_layer))
         )
         for owner, name in (*backend.random_functions, *backend.dropout_functions):
             undo.enter_context(intercept(owner, name, draw))
         for name in ("apply", "stateless_apply"):
             undo.enter_context(intercept(keras.optimizers.Optimizer, name, stop_step))
-        undo.enter_context(contextlib.suppress(StopStep))
         undo.enter_context(backend.stopping_at_gradient())
-        backend.call_train_step(model, batch, state)
-    return calls
+        try:
+            backend.call_train_step(model, batch, state)
+        except StopStep as stop:
+            return next(iter(stop.args), None)
+    return None

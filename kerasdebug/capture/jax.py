@@ -14,8 +14,16 @@ import jax.extend.core
 import keras
 import numpy as np
 
-from kerasdebug.capture.backend import Backend, FlatFunction, PendingStep, StopStep, take
-from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.backend import (
+    Backend,
+    FlatFunction,
+    Marked,
+    PendingStep,
+    Shapes,
+    StopStep,
+    take,
+)
+from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError
@@ -134,6 +142,24 @@ class Jax(Backend):
             return found and found[1]
         return None
 
+    def pull_back(self, run: Marked, shapes: Shapes) -> dict[Slot, Tensor]:
+        # Only arguments have gradients, so a zero is added to each marked tensor.
+        places = {slot: place for place, slot in enumerate(shapes)}
+        zeros = {shape: jax.numpy.zeros(shape) for shape in set(shapes.values())}
+        marked: list[Slot] = []
+
+        def forward(offsets: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            def mark(slot: Slot, tensor: Tensor) -> Tensor:
+                marked.append(slot)
+                return tensor + offsets[places[slot]].astype(tensor.dtype)
+
+            ends = run(mark)
+            return [tensor for tensor, _ in ends], [seed for _, seed in ends]
+
+        _, backward, seeds = jax.vjp(forward, [zeros[s] for s in shapes.values()], has_aux=True)
+        (gradients,) = backward(seeds)
+        return {slot: gradients[places[slot]] for slot in marked}
+
     def training_execution(self, model: Any) -> str:
         compiled = model.jit_compile and not model.run_eagerly and not jax.config.jax_disable_jit
         return "xla" if compiled else "eager"
@@ -159,8 +185,8 @@ class Jax(Backend):
     def stopping_at_gradient(self) -> Iterator[None]:
         def forward_only(original: Any, function: Any, *options: Any, **keywords: Any) -> Any:
             def run(*args: Any, **kwargs: Any) -> None:
-                function(*args, **kwargs)
-                raise StopStep
+                result = function(*args, **kwargs)
+                raise StopStep(result[0] if isinstance(result, tuple) else result)
 
             return run
 

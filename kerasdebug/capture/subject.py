@@ -35,6 +35,7 @@ class Subject:
         variables: The variables, by `id`.
         layers: The layers that the entries can reach.
         members: The `id` of each layer and plain operation that has a lasting name.
+        is_narrowed: Whether its entry is one row of a whole pass that ran before.
     """
 
     model: Any
@@ -44,6 +45,7 @@ class Subject:
     variables: Mapping[int, Any]
     layers: tuple[Any, ...]
     members: frozenset[int]
+    is_narrowed: bool = False
 
     @staticmethod
     def of(
@@ -85,6 +87,7 @@ class Subject:
             inputs=inputs,
             weights={**self.weights, **weights},
             layers=tuple(layers_of(call.operation)),
+            is_narrowed=True,
         )
 
 

@@ -16,12 +16,14 @@ from kerasdebug.capture.backend import (
     Backend,
     FlatFunction,
     Function,
+    Marked,
     PendingStep,
+    Shapes,
+    StopStep,
     held_by,
-    stop_step,
     take,
 )
-from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError
@@ -145,6 +147,23 @@ class TensorFlow(Backend):
             op_callbacks.remove_op_callback(note)
         return next(iter(found), None)
 
+    def pull_back(self, run: Marked, shapes: Shapes) -> dict[Slot, Tensor]:
+        marked: dict[Slot, Tensor] = {}
+
+        def mark(slot: Slot, tensor: Tensor) -> Tensor:
+            marked[slot] = tf.identity(tensor)
+            tape.watch(marked[slot])
+            return marked[slot]
+
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            # One tensor may arrive at several slots.
+            ends = [(tf.identity(tensor), seed) for tensor, seed in run(mark)]
+        if not ends or not marked:
+            return {}
+        tensors, seeds = map(list, zip(*ends, strict=True))
+        found = zip(marked, tape.gradient(tensors, [*marked.values()], seeds), strict=True)
+        return {slot: self.dense(gradient) for slot, gradient in found if gradient is not None}
+
     def training_device(self, model: Any) -> str:
         if getattr(model, "_distribute_strategy", None):
             return _short_name(model.distribute_strategy.extended.worker_devices[0])
@@ -171,7 +190,10 @@ class TensorFlow(Backend):
         )
 
     def stopping_at_gradient(self) -> AbstractContextManager[Any]:
-        return intercept(tf.GradientTape, "gradient", stop_step)
+        def stop(original: Function, tape: Any, target: Any, *args: Any, **kwargs: Any) -> None:
+            raise StopStep(target)
+
+        return intercept(tf.GradientTape, "gradient", stop)
 
     def build(self, model: Any, run: Callable[[], Any]) -> None:
         # Tracing creates the weights as `fit` does, and runs nothing.

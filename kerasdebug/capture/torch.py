@@ -17,11 +17,14 @@ from kerasdebug.capture.backend import (
     Backend,
     FlatFunction,
     Function,
+    Marked,
     PendingStep,
+    Shapes,
     held_by,
+    stop_at_loss,
     stop_step,
 )
-from kerasdebug.capture.calls import Tensor
+from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError
@@ -136,6 +139,24 @@ class Torch(Backend):
         name: str | None = mode.name
         return name
 
+    def pull_back(self, run: Marked, shapes: Shapes) -> dict[Slot, Tensor]:
+        marked: dict[Slot, Tensor] = {}
+
+        def mark(slot: Slot, tensor: Tensor) -> Tensor:
+            leaf = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+            marked[slot] = leaf.view_as(leaf)
+            # A layer may write into its input.
+            return marked[slot] if slot.role == "weight" else marked[slot].clone()
+
+        with torch.enable_grad():
+            ends = [(tensor, seed) for tensor, seed in run(mark) if tensor.requires_grad]
+            if not ends or not marked:
+                return {}
+            tensors, seeds = zip(*ends, strict=True)
+            found = torch.autograd.grad(tensors, [*marked.values()], seeds, allow_unused=True)
+        pairs = zip(marked, found, strict=True)
+        return {slot: gradient.to_dense() for slot, gradient in pairs if gradient is not None}
+
     def training_execution(self, model: Any) -> str:
         return "compiled" if model.jit_compile and not model.run_eagerly else "eager"
 
@@ -145,9 +166,9 @@ class Torch(Backend):
     @contextlib.contextmanager
     def stopping_at_gradient(self) -> Iterator[None]:
         with (
-            intercept(torch.Tensor, "backward", stop_step),
-            intercept(torch.autograd, "backward", stop_step),
-            intercept(torch.autograd, "grad", stop_step),
+            intercept(torch.Tensor, "backward", stop_at_loss),
+            intercept(torch.autograd, "backward", stop_at_loss),
+            intercept(torch.autograd, "grad", stop_at_loss),
             # The step may be adding up gradients over several batches.
             intercept(torch.nn.Module, "zero_grad", lambda *args, **kwargs: None),
             intercept(torch.optim.Optimizer, "zero_grad", lambda *args, **kwargs: None),

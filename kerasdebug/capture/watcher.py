@@ -14,6 +14,7 @@ from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, Template, Ten
 from kerasdebug.capture.generators import copied_generators
 from kerasdebug.capture.intercept import Handler, intercept, via_stateless_call
 from kerasdebug.capture.subject import Entry
+from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.errors import brief
 
 Function = Callable[..., Any]
@@ -34,12 +35,19 @@ class _Frame:
 class Watcher:
     """Watches one pass. It runs in Python, so for a compiled pass it runs once, while tracing."""
 
-    def __init__(self, backend: Backend, members: frozenset[int], plan: Plan) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        members: frozenset[int],
+        plan: Plan,
+        taps: GradientTaps | None = None,
+    ) -> None:
         self.calls: dict[str, Call] = {}
         self.values: dict[Slot, Tensor] = {}
         self._backend = backend
         self._members = members
         self._plan = plan
+        self._taps = taps
         self._frames: list[_Frame] = []
         self._name_outermost: Callable[[Any], str] = lambda operation: ROOT
         self._scope: Any = None
@@ -73,7 +81,8 @@ class Watcher:
         args, kwargs = call.arguments.fill(inputs)
         self._frames.append(frame)
         try:
-            result = original(layer, *args, **kwargs)
+            with self._taps.weights_of(call) if self._taps else contextlib.nullcontext():
+                result = original(layer, *args, **kwargs)
         except Exception as error:
             outputs = self._stand_in(call, error)
         else:
@@ -101,6 +110,8 @@ class Watcher:
                 slot = self._note(call, "loss", len(call.slots("loss")), tensor, None)
                 if self._plan.record is None or slot in self._plan.record:
                     self.values[slot] = self._backend.snapshot(tensor)
+                if self._taps:
+                    self._taps.seed(slot, tensor)
         return original(layer, loss)
 
     def _note_global_draw(self) -> None:
@@ -188,6 +199,8 @@ class Watcher:
             passed_on = source is not None and guide and guide.sources.get(slot) == source
             if not passed_on:
                 tensors[position] = self._exchange(slot, tensor, source)
+            if self._taps:
+                tensors[position] = self._taps.at(slot, tensor, tensors[position])
         return tensors
 
     def _exchange_outputs(self, frame: _Frame, result: Any) -> list[Tensor]:
@@ -199,6 +212,8 @@ class Watcher:
             if self._plan.perturb and slot not in call.sources:
                 tensors[position] = self._plan.perturb(tensor)
                 self._backend.set_mask(tensors[position], self._backend.get_mask(tensor))
+            if self._taps:
+                tensors[position] = self._taps.at(slot, tensor, tensors[position])
         return tensors
 
     def _stand_in(self, call: Call, error: Exception) -> list[Tensor]:

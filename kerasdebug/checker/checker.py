@@ -3,14 +3,18 @@
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Tensor, Trace
+from kerasdebug.capture.objective import Objective
 from kerasdebug.capture.structure import RowLine, lines_of, root_computes
 from kerasdebug.capture.subject import Subject
 from kerasdebug.capture.watcher import interceptions
 from kerasdebug.capture.wiring import untangled
 from kerasdebug.checker import sides as setting_up
+from kerasdebug.checker.backward.judge import GradientJudge
+from kerasdebug.checker.intervention import Intervention
 from kerasdebug.checker.looks import row_metrics
 from kerasdebug.checker.options import Options
 from kerasdebug.checker.outputs import OutputJudge, output_slots
@@ -46,13 +50,15 @@ class Checker:
             backend, subject, places, options.keep_float32, shares_weights
         )
         self._backend = backend
-        self._places = places
         self._options = options
         self._outputs = OutputJudge(self.sides.probe, options.tolerance)
+        self._gradients = GradientJudge(self.sides.probe, options.tolerance)
+        self._intervention = Intervention()
         self._is_first = True
         self._lines: dict[str, RowLine] = {}
 
-    def check(self, subject: Subject) -> Report:
+    def check(self, subject: Subject, objective: Objective | None = None) -> Report:
+        """Compare the forward pass, and with an `objective` the backward pass too."""
         with interceptions(self._backend):
             reference, target = self.sides.reference, self.sides.target
             expected = setting_up.run_reference(reference, subject)
@@ -60,16 +66,15 @@ class Checker:
             if self._is_first:
                 self._validate(passes)
                 self._is_first = False
-            return self._report(passes)
+            return self._report(passes, objective)
 
     def _validate(self, passes: Passes) -> None:
         if self._options.layers:
             self._options.layers.require_matches(passes.expected.calls, passes.subject.model.name)
-        traces = {"reference": passes.expected, "target": passes.own}
-        for place, (side, trace) in zip(self._places, traces.items(), strict=True):
-            setting_up.require_really_ran(self._backend, place.setup, trace, side)
+        passes.reference.require_really_ran(passes.expected, "reference")
+        passes.target.require_really_ran(passes.own, "target")
 
-    def _report(self, passes: Passes) -> Report:
+    def _report(self, passes: Passes, objective: Objective | None) -> Report:
         calls, model_name = passes.expected.calls, passes.subject.model.name
         layers = self._options.layers
         selected = layers.select(calls, model_name) if layers else set(calls)
@@ -85,15 +90,24 @@ class Checker:
         untouched = carried if target.is_eager else target.run(subject, Plan(finals, feeds, calls))
         has_faults = any(outcome.judgement.verdict in FAULTS for outcome in outcomes.values())
         output = self._outputs.judge(passes, untouched, carried, feeds, has_faults)
+        is_unexplained = output.verdict in FAULTS and not has_faults and not layers
+        if is_unexplained and (found := self._intervention.find(passes, output, carried, feeds)):
+            outcomes[found[0]] = replace(outcomes[found[0]], judgement=found[1])
+        backward: dict[str, Metrics] = {}
+        if objective is not None:
+            forward = {name: outcome.judgement for name, outcome in outcomes.items()}
+            backward = self._gradients.judge(passes, forward, objective, feeds)
 
         if list(self._lines) != list(calls):
-            run = functools.partial(self.sides.reference.in_eager().run, subject)
+            run = functools.partial(self.sides.probe.run, subject)
             self._lines = lines_of(untangled(self._backend, run, passes.expected))
         rows, slots = [], {}
-        numbered = [name for name in calls if name != ROOT or _root_is_a_row(calls, outcomes)]
+        has_root = ROOT in calls and _root_is_a_row(calls, outcomes, backward.get(ROOT))
+        numbered = [name for name in calls if name != ROOT or has_root]
         for index, name in enumerate(numbered):
             if name in outcomes:
-                rows.append(_row(passes, carried, index, name, outcomes[name], self._lines[name]))
+                row = _row(passes, carried, index, name, outcomes[name], self._lines[name])
+                rows.append(replace(row, backward=backward.get(name)))
                 slots[index] = (name, outcomes[name].slot)
 
         def values(index: int) -> LayerValues | None:
@@ -123,14 +137,16 @@ def _carried_feeds(passes: Passes, outcomes: Mapping[str, Outcome]) -> dict[Slot
     return passes.with_masks_and_draws({slot: passes.expected.values[slot] for slot in slots})
 
 
-def _root_is_a_row(calls: Mapping[str, Call], outcomes: Mapping[str, Outcome]) -> bool:
+def _root_is_a_row(
+    calls: Mapping[str, Call], outcomes: Mapping[str, Outcome], backward: Metrics | None
+) -> bool:
     """The model has a row only where its own `call` computes something, or fails."""
     root = calls[ROOT]
     if root.is_graph:
         return False
     if ROOT in outcomes and outcomes[ROOT].judgement.verdict != "ok":
         return True
-    return root_computes(calls)
+    return root_computes(calls) or (backward is not None and backward.verdict in FAULTS)
 
 
 def _row(

@@ -6,6 +6,7 @@ import keras
 
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.entries import build_for_input, subject_of_input
+from kerasdebug.capture.objective import Objective
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.checker import Checker
 from kerasdebug.checker.options import LayerChoice, Options
@@ -37,13 +38,14 @@ def compare(
     Args:
         model: A Keras model.
         x: One batch: whatever `model(x)` takes.
-        target: Words joined by "+", as in "gpu+xla+mixed_bfloat16"; a second Keras model; or the
-            path of a `.keras` file. Parts left out are the default device, `eager`, and each
-            layer's own policy.
+        target: Words joined by "+", as in "gpu+xla+mixed_bfloat16", "torch" or "litert:int8"; a
+            second Keras model; or the path of a `.keras`, `.tflite` or `.onnx` file. Parts left
+            out are the default device, `eager`, and each layer's own policy.
         reference: Written like `target`. Parts left out come from "cpu+eager+float32".
         layers: Globs over layer paths, or a predicate of the layer. The default is every layer.
         training: Whether layers run in training mode. Dropout gets one mask for both sides.
-        gradients: Only the forward pass is compared so far, and True is an error.
+        gradients: Whether to compare each layer's gradients too, from a seeded gradient at the
+            outputs. The default follows `training`. LiteRT and ONNX have neither.
         tolerance: Multiplies every limit.
         keep_float32: Like `layers`: the layers that run in float32 whatever the precision.
 
@@ -61,17 +63,22 @@ def compare(
     for each in (model, places[1].model):
         if each is not None:
             build_for_input(backend, each, x)
+    if theirs.is_runtime and gradients:
+        raise UsageError(f"target={target!s} has no gradients. Leave gradients= out.")
+    training, gradients = options.modes(training, not theirs.is_runtime)
     subject = subject_of_input(backend, model, x, training, {})
     _require_examples(subject)
     checker = Checker(backend, subject, places, options)
     try:
-        return checker.check(subject)
+        return checker.check(subject, Objective() if gradients else None)
     except UsageError:
         raise
     except Exception as error:
         raise UsageError(
             f"The model doesn't run on {checker.sides.target.side} ({brief(error)})."
         ) from error
+    finally:
+        checker.sides.close()
 
 
 def _require_examples(subject: Subject) -> None:

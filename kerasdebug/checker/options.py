@@ -54,17 +54,21 @@ class Options:
     layers: LayerFilter | None
     keep_float32: LayerFilter | None
     tolerance: float
+    gradients: bool | None = None  # None follows the training mode.
 
     @staticmethod
     def parse(
         layers: LayerChoice, keep_float32: LayerChoice, tolerance: float, gradients: bool | None
     ) -> "Options":
         tolerance = positive_tolerance(tolerance)
-        if gradients:
-            raise UsageError(
-                "gradients=True is not available yet: only the forward pass is compared. Leave it "
-                "out."
-            )
+        if gradients not in (None, True, False):
+            raise UsageError(f"gradients={gradients!r} must be True, False or None.")
         keep = LayerFilter.parse(keep_float32, "keep_float32")
         keeps_any = keep is not None and (keep.patterns or keep.predicate)
-        return Options(LayerFilter.parse(layers, "layers"), keep if keeps_any else None, tolerance)
+        chosen = LayerFilter.parse(layers, "layers")
+        return Options(chosen, keep if keeps_any else None, tolerance, gradients)
+
+    def modes(self, training: bool, can_train: bool) -> tuple[bool, bool]:
+        """Whether a target is checked in training mode, and whether with gradients."""
+        gradients = training if self.gradients is None else bool(self.gradients)
+        return training and can_train, gradients and can_train

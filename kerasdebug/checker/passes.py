@@ -30,14 +30,23 @@ class Passes:
     expected: Trace
     _formats: dict[str, NumberFormat] = field(default_factory=dict)
 
+    @property
+    def plain(self) -> Trace:
+        """The reference's pass with nothing fed to it."""
+        return self.expected
+
     @functools.cached_property
     def own(self) -> Trace:
+        return self.target.run(self.subject, self.own_plan)
+
+    @functools.cached_property
+    def own_plan(self) -> Plan:
         calls, values = self.expected.calls, self.expected.values
         watched = frozenset(slot for call in calls.values() for slot in _answers_for(call, calls))
         # A graph's outputs are its sublayers', and are only needed should it raise.
         wanted = [*watched, *(slot for c in calls.values() for slot in c.slots("out"))]
         feeds = {slot: values[slot] for slot in sorted(set(wanted)) if slot.role != "loss"}
-        return self.target.run(self.subject, Plan(watched, self.with_masks_and_draws(feeds), calls))
+        return Plan(watched, self.with_masks_and_draws(feeds), calls)
 
     def with_masks_and_draws(self, feeds: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
         values = self.expected.values

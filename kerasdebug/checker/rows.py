@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import keras
 import numpy as np
 
-from kerasdebug.capture.calls import ROOT, Plan, Slot
+from kerasdebug.capture.calls import ROOT, Call, Plan, Slot
 from kerasdebug.checker.looks import (
     count_nonfinite,
     largest_finite,
@@ -21,9 +21,9 @@ from kerasdebug.diff import limits, verdicts
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.records import Array
 from kerasdebug.diff.rounding import rounded
-from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
+from kerasdebug.diff.verdicts import Evidence, Judgement, RowType, is_healthy, unchecked
 from kerasdebug.errors import brief
-from kerasdebug.targets.protocol import Target
+from kerasdebug.targets.protocol import SideLost, Target
 
 OK = Judgement("ok")
 _RANDOM = "it draws random numbers that can't be handed to the other side."
@@ -92,6 +92,8 @@ class RowJudge:
             return replace(outcome, judgement=unchecked(_RANDOM), is_unrepeatable=True)
         try:
             return self._look_again(name, failed, first, explain)
+        except SideLost:
+            raise
         except Exception as error:
             cause = f"it differs, but raised when run alone to find out why ({brief(error)})."
             return replace(outcome, judgement=unchecked(cause))
@@ -223,9 +225,8 @@ class RowJudge:
         passes, call = self._passes, self._passes.expected.calls[name]
         fmt = passes.number_format(name)
         expected, actual = passes.pair(look.slot)
-        is_layer = isinstance(call.operation, keras.layers.Layer)
         evidence = Evidence(
-            row_type="model" if name == ROOT else "layer" if is_layer else "operation",
+            row_type=row_type(call),
             number_format=fmt,
             measured=look.measured,
             nonfinite_counts=(count_nonfinite(expected), count_nonfinite(actual)),
@@ -291,6 +292,11 @@ class RowJudge:
 
     def _label(self, name: str) -> str:
         return name or self._passes.subject.model.name
+
+
+def row_type(call: Call) -> RowType:
+    is_layer = isinstance(call.operation, keras.layers.Layer)
+    return "model" if call.name == ROOT else "layer" if is_layer else "operation"
 
 
 def _moved(expected: Array, before: Array, after: Array) -> Array:

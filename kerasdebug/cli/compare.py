@@ -20,7 +20,10 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     )
     parser.add_argument("model", help="a .keras file")
     parser.add_argument(
-        "--target", required=True, help="words such as xla+mixed_float16, or a second .keras file"
+        "--target",
+        required=True,
+        help="words such as xla+mixed_float16, torch or litert:int8; or a .keras, .tflite or "
+        ".onnx file",
     )
     parser.add_argument("--reference", help="written like --target (default: cpu+eager+float32)")
     parser.add_argument(
@@ -33,6 +36,11 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     )
     parser.add_argument("--tolerance", type=float, default=1.0, help="multiplies every limit")
     parser.add_argument("--training", action="store_true", help="run layers in training mode")
+    parser.add_argument(
+        "--gradients",
+        action=argparse.BooleanOptionalAction,
+        help="compare each layer's gradients too (default: with --training)",
+    )
     parser.add_argument("--json", action="store_true", help="print every layer as JSON")
     return parser
 
@@ -59,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
         reference=args.reference,
         layers=args.layers,
         training=args.training,
+        gradients=args.gradients,
         tolerance=args.tolerance,
         keep_float32=args.keep_float32,
     )

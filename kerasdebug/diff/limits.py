@@ -42,6 +42,7 @@ RMS_LIMIT = 4.0
 SCALE_LIMIT = 2.0
 CHANNEL_LIMIT = 8.0
 ELEMENT_LIMIT = 32.0
+GRADIENT_RMS_LIMIT = 8.0
 
 # As shares of the reference's size.
 MAX_OWN_ERROR = 0.02  # Noise can excuse an unstable formula, but not beyond this.
@@ -53,6 +54,13 @@ MIN_ELEMENTS_FOR_SHARES = 16
 LAYER_JITTERS = 2
 TINY_LAYER_JITTERS = 8  # For outputs of fewer than four elements.
 OUTPUT_JITTERS = 4
+
+# Where the largest gradient is put when no real loss scale decides: 64 times below overflow.
+LARGEST_FLOAT16_GRADIENT = 1024.0
+# Past this, 16 bits hold too few digits of a sigmoid's, softmax's or tanh's distance from 1.
+SATURATED = 0.875
+# Output gradients that are left when a long sum is told from other causes.
+SPARSE_PLACES = 64
 
 
 def coarsest(dtypes: Iterable[str | None]) -> NumberFormat:

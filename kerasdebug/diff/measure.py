@@ -87,6 +87,51 @@ def measure(
     return replace(result, is_void=result.reference_rms == 0 and not np.isfinite(reference).any())
 
 
+def measure_gradient(
+    reference: Array, target: Array, fmt: NumberFormat, tolerance: float = 1.0
+) -> Measurement:
+    """Apply the two tests that gradients get: of the whole difference, and of the scale."""
+    if reference.size == 0:
+        return Measurement(0)
+    ours, theirs = _matrix(reference, -1).reshape(-1, 1), _matrix(target, -1).reshape(-1, 1)
+    mismatches = 0
+    with np.errstate(all="ignore"):
+        size, error, product, peaks = _gradient_sums(ours, theirs)
+        low, high = _SAFE_RMS
+        if not (low**2 * len(ours) < size < high**2 * len(ours) and math.isfinite(error)):
+            ours, theirs, mismatches = _finite_part(ours, theirs)
+            size, error, product, peaks = _gradient_sums(ours, theirs)
+    rms = math.sqrt(size / len(ours))
+    allowance = tolerance * (fmt.step * rms + fmt.floor)
+    limit = limits.GRADIENT_RMS_LIMIT * allowance
+    error = math.inf if mismatches else math.sqrt(error / len(ours))
+    return Measurement(
+        size=reference.size,
+        reference_rms=rms,
+        error=_quotient(error, rms),
+        limit=limit / rms if rms else 0.0,
+        rms_ratio=error / limit,
+        scale_ratio=abs(product) / len(ours) / rms / allowance / limits.SCALE_LIMIT if rms else 0.0,
+        max_abs_error=max(peaks),
+        nonfinite=mismatches,
+        is_void=rms == 0 and not np.isfinite(reference).any(),
+        peaks=tuple(peaks),
+    )
+
+
+def _gradient_sums(reference: Array, target: Array) -> tuple[float, float, float, list[float]]:
+    size = error = product = 0.0
+    peaks = [0.0] * min(len(reference), _HEALTHY_POOL)
+    for quarter, block in _blocks(len(reference), 1, len(peaks)):
+        ours = reference[block]
+        difference = target[block] - ours
+        size += float(np.vdot(ours, ours))
+        error += float(np.vdot(difference, difference))
+        product += float(np.vdot(difference, ours))
+        peaks[quarter] = max(peaks[quarter], float(difference.max()), -float(difference.min()))
+    return size, error, product, peaks
+
+
 def relative_error(reference: Array, target: Array) -> float:
     """Relative L2 error. Matching NaN and Inf are left out, and any others make it infinite."""
     if reference.shape != target.shape:

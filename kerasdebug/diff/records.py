@@ -51,6 +51,7 @@ class Metrics:
         element_ratio: The worst element, likewise.
         max_abs_error: The largest finite difference.
         nonfinite: How many elements are NaN or infinite in a way that the other side's are not.
+        harm: For a quantized layer, the relative L2 error that it alone causes in the outputs.
         symptom: A few words that follow the layer's name, such as "overflows in float16".
         cause: One sentence: what happened, and what to try. Empty when `ok`.
         difference: Absolute differences, max-pooled into a float32 matrix of (examples and
@@ -72,6 +73,7 @@ class Metrics:
     difference: Array = field(
         default_factory=lambda: np.zeros((0, 0), np.float32), compare=False, repr=False
     )
+    harm: float = nan
 
     @property
     def ratio(self) -> float:
@@ -110,9 +112,11 @@ class LayerDiff:
 
     @property
     def phase(self) -> Phase:
-        """The phase that the verdict speaks of: backward only if that alone is at fault."""
-        backward_fault = self.backward is not None and self.backward.verdict in FAULTS
-        return "backward" if backward_fault and self.forward.verdict not in FAULTS else "forward"
+        """The phase that the verdict speaks of: backward only if that fared worse."""
+        if self.backward is None or self.forward.verdict in FAULTS:
+            return "forward"
+        is_gap = (self.forward.verdict, self.backward.verdict) == ("ok", "unchecked")
+        return "backward" if is_gap or self.backward.verdict in FAULTS else "forward"
 
     @property
     def _deciding(self) -> Metrics:

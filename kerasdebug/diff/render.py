@@ -125,7 +125,7 @@ def _cells(layer: LayerDiff) -> tuple[str, ...]:
         str(layer.index),
         layer.name,
         layer.kind,
-        layer.verdict,
+        layer.verdict + (" (backward)" if layer.phase == "backward" else ""),
         _number(layer.own_error, ".1e"),
         _number(layer.carried_error, ".1e"),
         _number(metrics.ratio, ".2f" if metrics.ratio < 100 else ".3g", "×"),

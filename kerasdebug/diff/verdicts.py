@@ -29,7 +29,7 @@ _OPERATIONS = {
     "(real)?div(ide)?|true_divide|rsqrt|reciprocal": "a division",
     "log|log1p": "a logarithm",
 }
-_TO_FLOAT32 = {
+TO_FLOAT32 = {
     "layer": "give this layer dtype='float32'",
     "operation": "cast its inputs to float32",
     "model": "give the model itself dtype='float32'",
@@ -128,30 +128,30 @@ def judge(evidence: Evidence) -> Judgement:
 
 def _lost_in_16_bits(evidence: Evidence) -> tuple[str, str]:
     fmt, measured = evidence.number_format, evidence.measured
-    overflows, to_float32 = f"overflows in {fmt.name}", _TO_FLOAT32[evidence.row_type]
-    the_limit = f"{fmt.name}'s {_number(fmt.largest)}"
+    overflows, to_float32 = f"overflows in {fmt.name}", TO_FLOAT32[evidence.row_type]
+    the_limit = f"{fmt.name}'s {as_number(fmt.largest)}"
     wider = "use mixed_bfloat16" if fmt.name == "float16" else "use float32"
     for what, largest in (("inputs", evidence.largest_input), ("outputs", evidence.largest_output)):
         if largest > fmt.largest:
             advice = f"scale them down, or {wider}"
-            return overflows, f"its {what} reach {_number(largest)}, past {the_limit}; {advice}."
+            return overflows, f"its {what} reach {as_number(largest)}, past {the_limit}; {advice}."
     if evidence.largest_weight > fmt.largest:
         largest = evidence.largest_weight
-        return overflows, f"its weights reach {_number(largest)}, past {the_limit}; {to_float32}."
+        return overflows, f"its weights reach {as_number(largest)}, past {the_limit}; {to_float32}."
     if evidence.rounding_shift > limits.MAX_ROUNDING_SHIFT:
         advice = "keep it and the layers that feed it in float32"
         if evidence.has_whole_inputs:
             advice = f"pass whole numbers with an integer dtype, or {advice}"
         return f"is thrown off by rounding to {fmt.name}", (
             f"rounding its inputs and weights to {fmt.name} alone moves its output by "
-            f"{_share(evidence.rounding_shift)}; {advice}."
+            f"{as_share(evidence.rounding_shift)}; {advice}."
         )
     if operation := _operation(evidence.nonfinite_op):
         if operation[2:] in ("sum", "square or power") and (
             evidence.largest_sum_of_squares > fmt.largest
         ):
             largest = evidence.largest_sum_of_squares
-            cause = f"its squares add up to {_number(largest)}, past {the_limit}"
+            cause = f"its squares add up to {as_number(largest)}, past {the_limit}"
             return overflows, f"{cause}; {to_float32}."
         return overflows, f"{operation} inside it is not finite in {fmt.name}; {to_float32}."
     if measured.nonfinite:
@@ -161,7 +161,7 @@ def _lost_in_16_bits(evidence: Evidence) -> tuple[str, str]:
         )
     if 0 < measured.reference_rms * limits.MAX_OWN_ERROR < fmt.floor:
         return f"underflows in {fmt.name}", (
-            f"its outputs, of size {_number(measured.reference_rms)}, are too small for "
+            f"its outputs, of size {as_number(measured.reference_rms)}, are too small for "
             f"{fmt.name}; scale them up, or {wider}."
         )
     return f"loses precision in {fmt.name}", (
@@ -184,16 +184,16 @@ def _operation(name: str | None) -> str | None:
 
 def _difference(measured: Measurement) -> str:
     if measured.rms_ratio > 1 or measured.scale_ratio > 1 or measured.within_limits:
-        return f"its output differs by {_share(measured.error)}"
+        return f"its output differs by {as_share(measured.error)}"
     where = "a channel" if measured.channel_ratio > 1 else "an element"
-    return f"{where} of its output differs by up to {_number(measured.max_abs_error)}"
+    return f"{where} of its output differs by up to {as_number(measured.max_abs_error)}"
 
 
-def _share(share: float) -> str:
+def as_share(share: float) -> str:
     if share >= 10:
         return "over 1,000%"
     return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
-def _number(value: float) -> str:
+def as_number(value: float) -> str:
     return f"{value:,.0f}" if 1e3 <= value < 1e7 else f"{value:.3g}"

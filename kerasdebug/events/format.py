@@ -26,9 +26,10 @@ VERDICTS: tuple[Verdict, ...] = ("ok", "unchecked", "precision", "wrong", "nonfi
 FIRST_FAULT_CODE = VERDICTS.index("precision")
 
 _RATIOS = ("rms_ratio", "scale_ratio", "channel_ratio", "element_ratio")
-_NUMBERS = ("own_error", "carried_error", "limit", *_RATIOS, "max_abs_error")
+_NUMBERS = ("own_error", "carried_error", "limit", *_RATIOS, "max_abs_error", "harm")
 _numbers_of = operator.attrgetter(*_NUMBERS)
 _ABSENT = (np.nan,) * (1 + len(_NUMBERS))
+_LEAST_COLUMNS = 9  # Columns are added at the end without raising the version.
 _NO_DIFFERENCE = np.zeros((0, 0), np.float32)
 _DTYPES = {"<f4": types_pb2.DT_FLOAT, "<i4": types_pb2.DT_INT32}
 
@@ -180,8 +181,7 @@ class StoredCheck:
     def _table(self, name: str, header: Header) -> Array:
         table = self._array(f"{name}/metrics", "<f4")
         count = 1 if name == "output" else len(header.rows)
-        # A later release may add columns without raising the version.
-        if table.ndim != 2 or len(table) != count or table.shape[1] < len(_ABSENT):
+        if table.ndim != 2 or len(table) != count or table.shape[1] < _LEAST_COLUMNS:
             raise FormatError(f"{name}/metrics has the shape {table.shape}")
         if (np.abs(table[:, 0] - 2) > 2).any():
             raise FormatError(f"{name}/metrics holds an unknown verdict")
@@ -199,7 +199,7 @@ class StoredCheck:
                 nonfinite, symptom, cause = notes.get(str(place), (0, "", ""))
                 found[place] = Metrics(
                     VERDICTS[int(code)],
-                    **dict(zip(_NUMBERS, numbers, strict=True)),
+                    **dict(zip(_NUMBERS, numbers, strict=False)),
                     nonfinite=int(nonfinite),
                     symptom=str(symptom),
                     cause=str(cause),

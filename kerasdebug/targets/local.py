@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from kerasdebug.capture.backend import Backend
-from kerasdebug.capture.calls import Plan, Tensor, Trace
+from kerasdebug.capture.backend import Backend, Mark, dtype_of
+from kerasdebug.capture.calls import Call, Plan, Tensor, Trace
 from kerasdebug.capture.compiled import CompiledRuns, Result, Tensors
 from kerasdebug.capture.subject import (
     Subject,
@@ -17,11 +17,15 @@ from kerasdebug.capture.subject import (
     settings_of,
     stateless,
 )
+from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.capture.watcher import Watcher
+from kerasdebug.diff.limits import FORMATS
 from kerasdebug.diff.records import Side
 from kerasdebug.diff.render import count
+from kerasdebug.errors import UsageError
 from kerasdebug.targets.hardware import processor_name
 from kerasdebug.targets.precision import Recast, own_policy
+from kerasdebug.targets.protocol import Target
 from kerasdebug.version import __version__
 
 
@@ -30,16 +34,18 @@ class Setup:
     """How a model runs.
 
     Attributes:
-        device: As the backend lists it.
+        device: As the backend lists it. Empty for another engine's default.
         execution: An execution word of the backend.
         precision: The policy of every layer, or None to leave each its own.
         kept: The `id` of each layer that runs in float32 regardless.
+        engine: Another backend, a runtime word or a model file. Empty for the running backend.
     """
 
     device: str
     execution: str
     precision: str | None
     kept: frozenset[int] = frozenset()
+    engine: str = ""
 
     def policies(self, layers: Any) -> dict[int, str]:
         """The policy of each float layer, by `id`."""
@@ -51,7 +57,7 @@ class Setup:
         }
 
 
-class LocalTarget:
+class LocalTarget(Target):
     """Runs the user's own model object, with borrowed policies and weights passed in."""
 
     def __init__(self, backend: Backend, model: Any, setup: Setup) -> None:
@@ -106,8 +112,33 @@ class LocalTarget:
             self._variants[setup] = LocalTarget(self._backend, self._model, setup)
         return self._variants[setup]
 
-    def explain(self, subject: Subject, row: str, operation: object) -> str | None:
-        return None
+    def require_really_ran(self, trace: Trace, role: str) -> None:
+        backend, setup = self._backend, self.setup
+        values = [value for slot, value in trace.values.items() if slot.role == "out"]
+        floats = [value for value in values if dtype_of(value) in FORMATS]
+        if floats and all(backend.device_of(value) != setup.device for value in floats):
+            raise UsageError(
+                f"The {role} didn't run on {setup.device}: {backend.name} put every layer on "
+                f"{backend.device_of(floats[0])}."
+            )
+        if setup.precision is None:
+            return
+        wanted = setup.precision.removeprefix("mixed_")
+        asked = [call for call in trace.calls.values() if call.compute_dtype == wanted]
+        ran = [call for call in asked if not call.error and _float_outputs(call)]
+        # A layer without weights may only hand on what Keras cast for it.
+        telling = [call for call in ran if call.operation.weights and not call.is_graph] or ran
+        if telling and not any(wanted in _float_outputs(call) for call in telling):
+            remedy = " If they are meant to, leave the precision word out."
+            switch = (
+                " JAX and torch compute in float64 only after "
+                "keras.config.set_x64_mode('explicit_x64'), in the Keras versions that have it."
+            )
+            raise UsageError(
+                f"The {role} didn't run in {wanted}: its layers gave "
+                f"{_float_outputs(telling[0])[0]}."
+                + (switch if wanted == "float64" and backend.name != "tensorflow" else remedy)
+            )
 
     def first_nonfinite_op(self, subject: Subject, plan: Plan) -> str | None:
         eager = self.in_eager()
@@ -116,32 +147,50 @@ class LocalTarget:
 
     def run(self, subject: Subject, plan: Plan) -> Trace:
         backend, device = self._backend, self.setup.device
-        recast = self._recast_for(subject)
+        recast, pull = self._recast_for(subject), plan.pull
+        if pull:
+            plan = replace(plan, record=frozenset())
 
         def place(values: Tensors) -> dict[Any, Tensor]:
             return {key: backend.place(value, device) for key, value in values.items()}
 
-        def watch(weights: Tensors, inputs: Tensors, feeds: Tensors) -> Result:
-            watcher = Watcher(backend, subject.members, replace(plan, feeds=feeds))
-            with (
-                attributes_restored(subject.layers),
-                recast.applied(subject.layers),
-                stateless(backend, [(subject.variables[k], v) for k, v in weights.items()]),
-            ):
-                for entry in subject.entries:
-                    watcher.run(entry, inputs)
-            return watcher.calls, [watcher.values]
+        def watch(weights: Tensors, inputs: Tensors, feeds: Tensors, seeds: Tensors) -> Result:
+            watchers = []
+
+            def run(mark: Mark | None) -> list[tuple[Tensor, Tensor]]:
+                values = [(subject.variables[key], value) for key, value in weights.items()]
+                with (
+                    attributes_restored(subject.layers),
+                    recast.applied(subject.layers),
+                    stateless(backend, values) as scope,
+                ):
+                    taps = None
+                    if pull and mark:
+                        taps = GradientTaps(backend, replace(pull, seeds=seeds), mark, scope)
+                    watcher = Watcher(backend, subject.members, replace(plan, feeds=feeds), taps)
+                    watchers.append(watcher)
+                    for entry in subject.entries:
+                        watcher.run(entry, inputs)
+                return taps.ends if taps else []
+
+            if pull:
+                gradients = backend.pull_back(run, pull.shapes)
+                return watchers[0].calls, [gradients]
+            run(None)
+            return watchers[0].calls, [watchers[0].values]
 
         with backend.on_device(device), backend.isolated(subject.layers):
             weights = place(subject.weights)
             for key in recast.variable_dtypes.keys() & weights.keys():
                 weights[key] = keras.ops.cast(weights[key], recast.variable_dtypes[key])
-            parts = (weights, place(subject.inputs), place(plan.feeds))
+            seeds = place(pull.seeds if pull else {})
+            parts = (weights, place(subject.inputs), place(plan.feeds), seeds)
             if self.is_eager:
                 calls, (values,) = watch(*parts)
             else:
                 entries = tuple((entry.name, repr(entry.arguments)) for entry in subject.entries)
-                depends_on = (entries, settings_of(subject.layers), plan.record)
+                pulled = pull and (frozenset(pull.shapes), pull.is_cut)
+                depends_on = (entries, settings_of(subject.layers), plan.record, pulled)
                 calls, (values,) = self._runs.call(watch, parts, self.setup.execution, depends_on)
         return Trace(calls, values)
 
@@ -150,6 +199,10 @@ class LocalTarget:
             whole = replace(subject, layers=tuple(layers_of(self._model)))
             self._recast = Recast(self._backend, whole, self.setup.policies(whole.layers))
         return self._recast
+
+
+def _float_outputs(call: Call) -> list[str]:
+    return [call.dtypes[slot] for slot in call.slots("out") if call.dtypes[slot] in FORMATS]
 
 
 def computing_layers(model: Any) -> list[Any]:

@@ -1,35 +1,58 @@
 """What the checker asks of a place where a model runs."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from kerasdebug.capture.calls import Plan, Trace
 from kerasdebug.capture.subject import Subject
 from kerasdebug.diff.records import Side
 
 
-class Target(Protocol):
+class SideLost(Exception):
+    """A side can't go on with this check, whatever the layer. It may serve the next one."""
+
+
+class Target(ABC):
     """Runs passes. Rows and slots go by the reference's names, and values may be NumPy arrays."""
 
+    # Whether a pass can be given feeds. If not, the reference is fed this side's values.
+    takes_feeds = True
+
     @property
+    @abstractmethod
     def side(self) -> Side:
         """How it is named in reports."""
 
     @property
+    @abstractmethod
     def is_eager(self) -> bool:
         """Whether watching layers leaves the way that they run unchanged."""
 
     @property
     def float32_format(self) -> str:
         """What float32 arithmetic really is there: "float32" or "tf32"."""
+        return "float32"
 
+    @abstractmethod
     def run(self, subject: Subject, plan: Plan) -> Trace:
-        """Make one pass, leaving the model as it was."""
+        """Make one pass, leaving the model as it was. The subject may be narrowed to one row."""
 
+    @abstractmethod
     def in_float32(self) -> "Target":
         """The same place with no 16-bit layer, to tell lost precision from a wrong result."""
 
+    def require_really_ran(self, trace: Trace, role: str) -> None:  # noqa: B027
+        """Raise if its device or dtype was ignored: it would show no difference, and prove nothing.
+
+        `role` is "reference" or "target".
+        """
+
     def first_nonfinite_op(self, subject: Subject, plan: Plan) -> str | None:
         """The first operation of a pass that gives NaN or Inf, where that can be found."""
+        return None
 
     def explain(self, subject: Subject, row: str, operation: object) -> str | None:
         """A known way in which this side's layer differs from the reference's `operation`."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Free what garbage collection would free too late, such as a process."""

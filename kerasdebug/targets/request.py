@@ -10,17 +10,18 @@ import keras
 from kerasdebug.capture.backend import Backend
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.targets.local import Setup
-from kerasdebug.targets.words import Words, is_model_path
+from kerasdebug.targets.words import RUNTIME_SUFFIXES, RUNTIMES, Words, is_model_path
 
 REFERENCE_DEFAULTS = Words(device="cpu:0", execution="eager", precision="float32")
 
 
 @dataclass(frozen=True)
 class Request:
-    """One side as it was asked for: words, or a second model."""
+    """One side as it was asked for: words, a second model, or a runtime's file."""
 
     words: Words
     model: Any = None
+    file: Path | None = None
 
     @staticmethod
     def parse(value: Any, argument: str) -> "Request":
@@ -29,23 +30,37 @@ class Request:
         if isinstance(value, keras.Model):
             return Request(Words(), value)
         if isinstance(value, os.PathLike) or (isinstance(value, str) and is_model_path(value)):
+            if Path(value).suffix.lower() in RUNTIME_SUFFIXES:
+                return Request(Words(), file=_existing(value))
             return Request(Words(), load_model(value))
         if isinstance(value, str):
             return Request(Words.parse(value, argument))
         raise UsageError(
             f"{argument}={value!r} is not a target. Give words such as 'xla+mixed_float16', a "
-            "second Keras model, or the path of a .keras file."
+            "second Keras model, or the path of a .keras, .tflite or .onnx file."
         )
 
+    @property
+    def is_runtime(self) -> bool:
+        return self.file is not None or self.words.backend in RUNTIMES
+
     def setup(self, backend: Backend, defaults: Words) -> Setup:
-        """Fill in what was left out, and make sure that the backend has it."""
+        """Fill in what was left out, and make sure that the running backend has it."""
         words = self.words
+        if self.is_runtime:
+            if words != Words(backend=words.backend):
+                raise UsageError(
+                    f"{words.backend!r} takes no device, execution or precision word. The runtimes "
+                    f"are {', '.join(RUNTIMES)}."
+                )
+            return Setup("", "", None, engine=words.backend or str(self.file))
+        if words.backend and defaults is not REFERENCE_DEFAULTS:
+            defaults = Words(execution="eager")
+        words = words.over(defaults)
         if words.backend not in (None, backend.name):
-            raise UsageError(
-                f"{words.backend!r} can't be a side yet: both sides run on Keras's own backend, "
-                f"{backend.name}. Choose a device, an execution or a precision."
-            )
-        words = words.over(eager_defaults(backend) if words.backend else defaults)
+            parts = words.device or "", words.execution or "", words.precision
+            return Setup(*parts, engine=words.backend or "")
+        words = words.over(eager_defaults(backend))
         devices = backend.devices()
         if words.device not in devices:
             raise UsageError(
@@ -69,13 +84,16 @@ def training_defaults(backend: Backend, model: Any) -> Words:
     return Words(device=backend.training_device(model), execution=backend.training_execution(model))
 
 
-def load_model(location: str | os.PathLike[str]) -> Any:
-    """Load a saved Keras model, without running code from the file."""
+def _existing(location: str | os.PathLike[str]) -> Path:
     path = Path(location).expanduser()
-    if path.suffix.lower() in (".tflite", ".onnx"):
-        raise UsageError(f"{path} can't be a side yet: only Keras models can.")
     if not path.exists():
         raise UsageError(f"There is no model file at {path}.")
+    return path
+
+
+def load_model(location: str | os.PathLike[str]) -> Any:
+    """Load a saved Keras model, without running code from the file."""
+    path = _existing(location)
     # Keras can't load the older HDF5 format safely on every supported version.
     if path.suffix != ".keras":
         raise UsageError(f"{path} is not a .keras file. Save the model with model.save('m.keras').")

@@ -19,13 +19,14 @@ from kerasdebug.structure.differences import differences
 from kerasdebug.structure.matching import match
 from kerasdebug.structure.structure import Structure
 from kerasdebug.targets.local import LocalTarget
+from kerasdebug.targets.protocol import Target
 
 # Config entries that can't change what a built layer computes.
 _IDLE_SETTINGS = ("name", "dtype", "seed", "_initializer", "_regularizer", "_constraint")
 _SHOWN_DIFFERENCES = 12
 
 
-class SecondModel:
+class SecondModel(Target):
     """Runs another model on the first one's inputs, under the first one's row names."""
 
     def __init__(
@@ -42,7 +43,7 @@ class SecondModel:
         self._first = first
         self._shares_weights = shares_weights
         self._theirs: dict[str, str] = {}  # Its row names, by the first model's.
-        self._operations: dict[str, Any] = {}
+        self._calls: dict[str, Call] = {}  # Its calls, likewise.
 
     @functools.cached_property
     def side(self) -> Side:
@@ -63,24 +64,30 @@ class SecondModel:
         place = self._place.in_float32()
         if place is self._place:
             return self
-        return SecondModel(self._backend, self._model, place, self._first, self._shares_weights)
+        wide = SecondModel(self._backend, self._model, place, self._first, self._shares_weights)
+        wide._theirs, wide._calls = self._theirs, self._calls
+        return wide
 
-    def first_nonfinite_op(self, subject: Subject, plan: Plan) -> str | None:
-        return None
+    def require_really_ran(self, trace: Trace, role: str) -> None:
+        self._place.require_really_ran(trace, role)
 
     def run(self, subject: Subject, plan: Plan) -> Trace:
-        ours = transplant(self._backend, subject, self._model, self._shares_weights)
+        row = self._calls.get(subject.entries[0].name) if subject.is_narrowed else None
+        ours = transplant(self._backend, subject, self._model, self._shares_weights, row)
         if not self._theirs:
             self._match(subject, ours)
         theirs = self._theirs
         first_names = {second: first for first, second in theirs.items()}
         record = plan.record and frozenset(_rename(dict.fromkeys(plan.record), theirs))
         renamed = Plan(record, _rename(plan.feeds, theirs), _rename_calls(plan.guide, theirs))
+        if pull := plan.pull:
+            seeds, shapes = _rename(pull.seeds, theirs), _rename(pull.shapes, theirs)
+            renamed = replace(renamed, pull=replace(pull, seeds=seeds, shapes=shapes))
         trace = self._place.run(ours, renamed)
         return Trace(_rename_calls(trace.calls, first_names), _rename(trace.values, first_names))
 
     def explain(self, subject: Subject, row: str, operation: Any) -> str | None:
-        other = self._operations[row]
+        other = self._calls[row].operation
         if type(other) is not type(operation):
             return _sides("class", type(operation).__name__, type(other).__name__)
         ours, theirs = _settings(operation), _settings(other)
@@ -127,7 +134,7 @@ class SecondModel:
             # Otherwise one layer is written in two ways, and is judged as a whole.
             names[one] = other
         self._theirs = names
-        self._operations = {name: second.calls[other].operation for name, other in names.items()}
+        self._calls = {name: second.calls[other] for name, other in names.items()}
 
     def _observe(self, place: LocalTarget, subject: Subject) -> tuple[Trace, Structure]:
         run = functools.partial(place.in_eager().run, subject)
@@ -136,9 +143,11 @@ class SecondModel:
         return trace, structure_of(trace, links, root=False)
 
 
-def transplant(backend: Backend, subject: Subject, model: Any, shares_weights: bool) -> Subject:
-    """The same call on another model, with its own weights or with the subject's."""
-    if [entry.name for entry in subject.entries] != [ROOT]:
+def transplant(
+    backend: Backend, subject: Subject, model: Any, shares_weights: bool, row: Call | None = None
+) -> Subject:
+    """The same call on another model or on its `row`, with its own weights or the subject's."""
+    if row is None and [entry.name for entry in subject.entries] != [ROOT]:
         raise UsageError(
             f"The train_step of {subject.model.name!r} doesn't make exactly one call of the "
             "model, so a second model can't take its place. Use kerasdebug.compare on each part."
@@ -156,6 +165,9 @@ def transplant(backend: Backend, subject: Subject, model: Any, shares_weights: b
         for ours, theirs in zip(first, second, strict=True):
             state[id(theirs)] = keras.ops.cast(subject.weights[id(ours)], theirs.dtype)
     moved = Subject.of(backend, model, {ROOT: (model, args, kwargs)}, state)
+    if row is not None:
+        inputs = _rename(subject.inputs, {entry.name: row.name})
+        moved = moved.narrowed(row, inputs, {})
     # The first model's values go along, since on JAX its variables are empty during `fit`.
     return replace(
         moved,

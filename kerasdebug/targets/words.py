@@ -9,13 +9,15 @@ EXECUTIONS = ("eager", "graph", "xla", "compiled")
 PRECISIONS = ("float32", "float64", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
 BACKENDS = ("tensorflow", "jax", "torch")
 RUNTIMES = ("litert", "litert:float16", "litert:dynamic", "litert:int8", "onnx")
+RUNTIME_SUFFIXES = (".tflite", ".onnx")
 
 _DEVICE = re.compile(r"(cpu|gpu|cuda|tpu|mps|xpu|metal)(?::(\d{1,4}))?")
 _WORDS = {"execution": EXECUTIONS, "precision": PRECISIONS, "backend": BACKENDS + RUNTIMES}
-_MODEL_SUFFIXES = (".keras", ".h5", ".tflite", ".onnx")
+_MODEL_SUFFIXES = (".keras", ".h5", *RUNTIME_SUFFIXES)
 _CHOICES = (
     "Join with '+' at most one device (cpu, gpu, gpu:1), one execution "
-    f"({', '.join(EXECUTIONS)}) and one precision ({', '.join(PRECISIONS)})."
+    f"({', '.join(EXECUTIONS)}), one precision ({', '.join(PRECISIONS)}) and one backend "
+    f"({', '.join(BACKENDS)}); or name a runtime ({', '.join(RUNTIMES)})."
 )
 
 
@@ -40,7 +42,7 @@ class Words:
             if device := _DEVICE.fullmatch(word):
                 part, word = "device", f"{device[1].replace('cuda', 'gpu')}:{int(device[2] or 0)}"
             if part is None:
-                known = ("cpu", "gpu", *EXECUTIONS, *PRECISIONS)
+                known = ("cpu", "gpu", *EXECUTIONS, *PRECISIONS, *BACKENDS, *RUNTIMES)
                 problem = f"an unknown word, {word!r} (nearest: {nearest(word, known, 1)})"
                 raise UsageError(
                     f"{argument}={text!r} has {problem if word else 'an empty word'}. {_CHOICES}"

@@ -1,0 +1,88 @@
+"""The reference's gradient at every row's edge, scaled as float16 needs it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerasdebug.capture.calls import Plan, Pull, Slot, Tensor
+from kerasdebug.capture.objective import Objective
+from kerasdebug.checker.backward.edges import Edges
+from kerasdebug.checker.looks import largest_finite
+from kerasdebug.checker.passes import Passes
+from kerasdebug.diff import limits
+from kerasdebug.diff.gradients import largest_of
+from kerasdebug.diff.records import Array
+
+_MAX_SCALE = 2.0**60
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Flow:
+    """One whole backward pass on the reference.
+
+    Attributes:
+        start: The gradient that it started from, at the outputs and the added losses.
+        gradients: What arrived at each slot. A slot that nothing reached is left out.
+        scale: What the loss was multiplied by.
+        is_real: Whether training's gradients have this size.
+    """
+
+    start: Mapping[Slot, Array]
+    gradients: Mapping[Slot, Array]
+    scale: float
+    is_real: bool
+
+
+class FlowFinder:
+    """Runs the reference backward. It starts from the scale that the last check ended on."""
+
+    def __init__(self) -> None:
+        self._scale = 1.0
+
+    def find(self, passes: Passes, edges: Mapping[str, Edges], objective: Objective) -> Flow:
+        expected, to_numpy = passes.expected, passes.backend.to_numpy
+        unscaled, is_real = objective.start(passes.backend, expected)
+        losses = [slot for slot in expected.values if slot.role == "loss"]
+        unscaled |= {slot: np.ones_like(to_numpy(expected.values[slot])) for slot in losses}
+        given = [slot for row in edges.values() for slot in row.given if slot.role != "loss"]
+        shapes = {slot: tuple(expected.values[slot].shape) for slot in given}
+        shapes |= {slot: shape for row in edges.values() for slot, shape in row.wanted.items()}
+        draws: dict[Slot, Tensor] = passes.with_masks_and_draws({})
+
+        def run(scale: float) -> Flow:
+            start = {s: np.asarray(g * g.dtype.type(scale)) for s, g in unscaled.items()}
+            plan = Plan(feeds=draws, pull=Pull(start, shapes))
+            found = passes.reference.run(passes.subject, plan).values
+            gradients = {slot: to_numpy(gradient) for slot, gradient in found.items()}
+            gradients |= {slot: start[slot] for slot in losses}
+            return Flow(start, gradients, scale, is_real and objective.scale is not None)
+
+        formats = (passes.number_format(name) for name in edges if name in passes.own.calls)
+        if all(fmt.largest > limits.FORMATS["float16"].largest for fmt in formats):
+            return run(1.0)
+        ceiling = objective.scale if is_real and objective.scale is not None else _MAX_SCALE
+        if ceiling != _MAX_SCALE and not objective.adapts:
+            return run(ceiling)
+        # An overflow that a lower scale cures is normal, so it is cured here too.
+        flow = run(min(self._scale, ceiling))
+        for _ in range(_TRIES):
+            self._scale = min(_fitting(flow), ceiling)
+            if 0.5 <= self._scale / flow.scale <= 2 and self._scale != ceiling:
+                break
+            if self._scale != flow.scale:
+                del flow
+                flow = run(self._scale)
+        return flow
+
+
+def _fitting(flow: Flow) -> float:
+    """The power of two that brings the largest gradient to where float16 has room around it."""
+    arrays = list(flow.gradients.values())
+    largest = largest_of(arrays)
+    largest = largest if math.isfinite(largest) else largest_finite(arrays)
+    if not largest:
+        return flow.scale
+    return float(2.0 ** round(math.log2(flow.scale * limits.LARGEST_FLOAT16_GRADIENT / largest)))
