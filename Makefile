@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -q
 # The torch release that the tests are run with. pip takes a CPU build where one is offered.
 PINS ?= torch==2.13.0
 
-.PHONY: demo test test-quick test-oldest pytest lint browser benchmarks clean
+.PHONY: demo test test-quick test-thorough test-oldest pytest lint browser benchmarks clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py --log-dir logs/demo
@@ -20,12 +20,17 @@ demo: $(VENV)/.demo
 test: lint pytest
 
 pytest: $(VENV)/.test browser
-	KERAS_BACKEND=tensorflow $(PYTEST)
-	KERAS_BACKEND=jax $(PYTEST) -m every_backend
-	KERAS_BACKEND=torch $(PYTEST) -m every_backend
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not thorough"
+	KERAS_BACKEND=jax $(PYTEST) -m "every_backend and not thorough"
+	KERAS_BACKEND=torch $(PYTEST) -m "every_backend and not thorough"
 
 test-quick: $(VENV)/.test
-	$(PYTEST) -m "not slow and not browser"
+	$(PYTEST) -m "not slow and not browser and not thorough"
+
+test-thorough: $(VENV)/.test browser
+	KERAS_BACKEND=tensorflow $(PYTEST) -m thorough
+	KERAS_BACKEND=jax $(PYTEST) -m "every_backend and thorough"
+	KERAS_BACKEND=torch $(PYTEST) -m "every_backend and thorough"
 
 test-oldest:
 	$(MAKE) pytest VENV=.venv-oldest PYTHON=$(or $(OLDEST_PYTHON),python3.10) \

@@ -56,8 +56,8 @@ class DiffCallback(WatchingCallback):
     Args:
         log_dir: Where the timeline goes, under `diff/`.
         target: Words such as "xla+mixed_float16", "torch" or "litert:int8", a second Keras model
-            or the path of a model file; or a list of these. Parts left out come from the way the
-            model is training. A second model is given the weights of the one that trains.
+            or the path of a `.keras` file; or a list of these. Parts left out come from the way
+            the model is training. A second model is given the weights of the one that trains.
         reference: Written like one target. Parts left out come from "cpu+eager+float32".
         every_steps: Check every so many steps.
         every_secs: Check every so many seconds. With neither, checks take 5% of the time.
@@ -101,6 +101,11 @@ class DiffCallback(WatchingCallback):
         if not targets:
             raise UsageError("target=[] names no target. Leave it out to check the training setup.")
         self._targets = [Request.parse(each, "target") for each in targets]
+        if files := [request.file for request in self._targets if request.file]:
+            raise UsageError(
+                f"{files[0]} keeps the weights that it was exported with, so it can't follow the "
+                "training. Name its runtime, as in target='litert', or use kerasdebug.compare."
+            )
         self._reference = Request.parse(reference, "reference")
         self._is_bare = target is None and reference is None
         self._options = Options.parse(layers, keep_float32, tolerance, gradients)
