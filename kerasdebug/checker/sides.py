@@ -1,5 +1,6 @@
 """Sets up the two sides of a comparison, and makes sure that they are what was asked for."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from kerasdebug.targets.protocol import SideLost, Target
 from kerasdebug.targets.request import REFERENCE_DEFAULTS, Request
 from kerasdebug.targets.second_model import SecondModel
 from kerasdebug.targets.words import BACKENDS, Words
+from kerasdebug.targets.worker.draws import with_portable_draws
 
 
 @dataclass(frozen=True)
@@ -83,25 +85,36 @@ def open_sides(
         first = LocalTarget(backend, model, home).in_eager()
         kept = _kept_layers(run_reference(first, subject).calls, keep_float32, model)
         reference, target = (replace(p, setup=replace(p.setup, kept=kept)) for p in places)
+    has_worker = any(place.setup.engine in BACKENDS for place in places)
+    if has_worker:
+        backend = with_portable_draws(backend)
     local = LocalTarget(backend, model, home if reference.setup.engine else reference.setup)
     probe = local.in_float32().in_eager()
-    ours = _elsewhere(backend, model, reference.setup, probe) if reference.setup.engine else local
-    if reference.is_same_as(target, model):
-        raise UsageError(
-            f"The target and the reference are both {ours.side}, so there is nothing to compare. "
-            "Choose another device, execution or precision, such as target='mixed_float16'."
-        )
     other = target.model_or(model)
-    if target.setup.engine:
-        if other is not model:
+    if target.setup.engine and other is not model:
+        raise UsageError(
+            f"A second model can't be compared with {target.setup.engine}. Compare each model "
+            "with it by itself."
+        )
+    with contextlib.ExitStack() as undo:
+        ours: Target = local
+        if reference.setup.engine:
+            ours = _elsewhere(backend, model, reference.setup, probe)
+            undo.callback(ours.close)
+        theirs: Target = (place := LocalTarget(backend, other, target.setup))
+        if target.setup.engine:
+            theirs = _elsewhere(backend, model, target.setup, probe)
+            undo.callback(theirs.close)
+        elif other is not model:
+            theirs = SecondModel(backend, other, place, local, shares_weights)
+        # Only a worker knows its default device, and whether it has the one that was asked for.
+        if ours.side == theirs.side if has_worker else reference.is_same_as(target, model):
             raise UsageError(
-                f"A second model can't be compared with {target.setup.engine}. Compare each model "
-                "with it by itself."
+                f"The target and the reference are both {ours.side}, so there is nothing to "
+                "compare. Choose another device, execution or precision, such as "
+                "target='mixed_float16'."
             )
-        return Sides(ours, _elsewhere(backend, model, target.setup, probe), probe)
-    theirs: Target = (place := LocalTarget(backend, other, target.setup))
-    if other is not model:
-        theirs = SecondModel(backend, other, place, local, shares_weights)
+        undo.pop_all()
     return Sides(ours, theirs, probe)
 
 

@@ -1,0 +1,93 @@
+"""The worker's first steps and its loop. It imports Keras only once it can't be left behind."""
+
+import contextlib
+import ctypes
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from typing import IO, Any
+
+from kerasdebug.errors import UsageError, brief
+from kerasdebug.targets.worker import channel
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception as text, since its class may exist in one backend alone."""
+
+    kind: str
+    text: str
+
+    @staticmethod
+    def of(error: Exception, out_of_memory: tuple[type[Exception], ...] = ()) -> "Failure":
+        if isinstance(error, UsageError):
+            return Failure("UsageError", str(error))
+        kind, _, text = brief(error).partition(": ")
+        return Failure("MemoryError" if isinstance(error, out_of_memory) else kind, text)
+
+    def as_error(self) -> Exception:
+        known: dict[str, type[Exception]] = {"UsageError": UsageError, "MemoryError": MemoryError}
+        return (known.get(self.kind) or type(self.kind, (Exception,), {}))(self.text)
+
+
+def main(parent: int) -> None:
+    """Answer each `(method, arguments)` on standard input with that method of a `Server`."""
+    # The pipes move to descriptors that no print and no library's log can reach.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    inbox: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+    _end_with(parent)
+    replies.write(channel.GREETING)
+    try:
+        from kerasdebug.targets.worker.server import Server
+
+        server = Server()
+    except Exception as error:
+        channel.send(replies, Failure.of(error))
+        return
+    channel.send(replies, None)
+    while True:
+        channel.send(replies, _answer(server, inbox.get()))
+
+
+def _answer(server: Any, request: list[bytearray]) -> Any:
+    try:
+        method, arguments = channel.decode(request)
+        return getattr(server, method)(*arguments)
+    except Exception as error:
+        return Failure.of(error, server.out_of_memory)
+
+
+def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[list[bytearray]]") -> None:
+    """A thread of its own sees the pipe close, even in the middle of a long pass."""
+    try:
+        while True:
+            inbox.put(channel.receive(requests))
+    finally:
+        os._exit(0)
+
+
+def _end_with(parent: int) -> None:
+    """The pipe stays open while a fork of the parent lives, such as a data loader."""
+    if sys.platform == "win32":
+        return
+    if sys.platform == "linux":  # This works even while native code holds Python's lock.
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        with contextlib.suppress(OSError):
+            while os.getppid() != 1 or parent == 1:
+                os.kill(parent, 0)
+                time.sleep(0.5)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

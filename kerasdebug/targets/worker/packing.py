@@ -1,0 +1,191 @@
+"""Copies layers to another backend, attribute by attribute.
+
+Configs would lose much: a layer needn't have one, its sublayers would get new names, and what was
+set after it was made would be gone. So each layer is pickled as it stands, less what belongs to
+its backend, and the worker puts its own backend's bookkeeping in that place.
+"""
+
+import contextlib
+import io
+import sys
+import sysconfig
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import keras
+
+from kerasdebug.capture.backend import Backend, dtype_of
+from kerasdebug.errors import UsageError, brief
+from kerasdebug.targets.worker import unpacking
+from kerasdebug.targets.worker.foreign import library_of
+from kerasdebug.targets.worker.unpacking import Unsent
+
+_HOLLOW = (keras.Operation, keras.metrics.Metric, keras.losses.Loss)
+_TRAINING = (keras.optimizers.Optimizer, keras.callbacks.Callback)
+_BOOKKEEPING = frozenset(
+    {*unpacking.WRAPPED_METHODS, "_tracker", "_tracked", "_torch_params", "_outbound_nodes"}
+    | {"_losses", "_loss_ids", "_losses_override"}
+)
+_BOOKKEEPING_PREFIXES = ("_self_", "_saved_model_", "_pytree__", "_object__")
+# What `compile` and `fit` leave on a model.
+_TRAINER = frozenset(
+    {"train_function", "test_function", "predict_function", "history", "compiled", "ddp_model"}
+    | {"stop_training", "stop_evaluating", "stop_predicting", "_loss_tracker", "_initial_epoch"}
+)
+_TRAINER_PREFIXES = ("_compile_", "_compiled_", "_jax_", "_distribute_", "_eval_epoch_")
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A value for `unpack`.
+
+    Attributes:
+        data: The pickle.
+        objects: The layers, operations and variables in it, in the order that `unpack` gives.
+    """
+
+    data: bytes
+    objects: list[Any]
+
+
+def pack(backend: Backend, value: Any, known: Mapping[int, int]) -> Packed:
+    """Pickle a value, without the values of its variables.
+
+    `known` has the positions, by `id`, of the objects that the worker has already.
+    """
+    with _own_code_by_value():
+        try:
+            return _Packer(backend, known).pack(value)
+        except Exception:
+            return _Packer(backend, known, is_careful=True).pack(value)
+
+
+class _Packer(cloudpickle.Pickler):
+    """Writes each layer empty, and its attributes later, so that a deep model needs no deep stack.
+
+    A careful one tries each attribute first, and leaves out those that can't be pickled.
+    """
+
+    def __init__(self, backend: Backend, known: Mapping[int, int], is_careful: bool = False):
+        self._file = io.BytesIO()
+        super().__init__(self._file)
+        self._backend = backend
+        self._known = known
+        self._is_careful = is_careful
+        self._objects: list[Any] = []
+        self._seen: set[int] = set()
+
+    def pack(self, value: Any) -> Packed:
+        self.dump(value)
+        for owner in self._objects:  # It grows on the way.
+            self.dump((owner, self._state_of(owner)))
+        self.dump(None)
+        return Packed(self._file.getvalue(), self._objects)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if id(obj) in self._known:
+            return unpacking.known, (self._known[id(obj)],)
+        if isinstance(obj, (*_HOLLOW, keras.Variable)):
+            return self._emptied(obj)
+        if isinstance(obj, keras.random.SeedGenerator):
+            return keras.random.SeedGenerator, (obj._initial_seed, obj.name)
+        if isinstance(obj, _TRAINING):
+            return Unsent, (f"it uses a {kind.__name__}, which stays with the training",)
+        if kind.__module__.startswith("keras."):
+            if kind.__name__ == "DynamicBackend":
+                return kind, ()
+            if kind.__name__.startswith("Tracked"):
+                plain = next(x for x in (list, OrderedDict, dict, set) if isinstance(obj, x))
+                return plain, (plain(obj),)
+        if library_of(obj) and keras.ops.is_tensor(obj):
+            return unpacking.tensor, (self._backend.to_numpy(obj), dtype_of(obj))
+        return super().reducer_override(obj)
+
+    def _emptied(self, obj: Any) -> Any:
+        if id(obj) not in self._seen:
+            self._seen.add(id(obj))
+            self._objects.append(obj)
+        if isinstance(obj, keras.Variable):
+            return unpacking.variable, (tuple(obj.shape), obj.dtype, obj.trainable, obj.name)
+        if self._is_careful and (reason := self._refusal(type(obj))):
+            raise UsageError(
+                f"The class of {obj.name!r}, {type(obj).__name__}, can't be sent to another "
+                f"backend's process ({reason}). Its code uses a global or a class attribute that "
+                "can't be pickled: create that inside the method, or keep it on the layer."
+            )
+        # Keras changes the bases of a subclass when it is first made from inputs and outputs.
+        is_graph = isinstance(obj, keras.Function) and isinstance(obj, keras.Model)
+        models = [x for x in type(obj).__mro__ if is_graph and issubclass(x, keras.Model)]
+        ancestry = [(x, x.__bases__) for x in models if not x.__module__.startswith("keras.")]
+        return unpacking.hollow, (type(obj), ancestry)
+
+    def _state_of(self, owner: Any) -> dict[str, Any]:
+        if isinstance(owner, keras.Variable):
+            return {name: getattr(owner, name) for name in ("_autocast", "_path")}
+        state = _attributes(owner)
+        for name, value in state.items() if self._is_careful else ():
+            if reason := self._refusal(value):
+                state[name] = Unsent(f"its attribute {name!r} can't be sent there ({reason})")
+        return state
+
+    def _refusal(self, value: Any) -> str | None:
+        if value is None or type(value) in (bool, int, float, str):
+            return None
+        try:
+            _Shallow(self._backend, self._known).dump(value)
+        except Exception as error:
+            return brief(error)
+        return None
+
+
+class _Shallow(_Packer):
+    """For a trial, in which other layers answer for themselves."""
+
+    def _emptied(self, obj: Any) -> Any:
+        return object, ()
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    state = dict(vars(owner))
+    torch = sys.modules.get("torch")
+    if torch and isinstance(owner, torch.nn.Module):
+        own = vars(torch.nn.Module())
+        state = {name: value for name, value in state.items() if name not in own}
+        state |= {**owner._modules, **owner._parameters, **owner._buffers}
+    is_model = isinstance(owner, keras.Model)
+    names = _BOOKKEEPING | _TRAINER if is_model else _BOOKKEEPING
+    prefixes = _BOOKKEEPING_PREFIXES + (_TRAINER_PREFIXES if is_model else ())
+    return {k: v for k, v in state.items() if k not in names and not k.startswith(prefixes)}
+
+
+@contextlib.contextmanager
+def _own_code_by_value() -> Iterator[None]:
+    """Send the user's own modules along: importing one again might train, or write files."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    with contextlib.ExitStack() as undo:
+        for name, module in sys.modules.copy().items():
+            is_top = "." not in name or name.rpartition(".")[0] not in sys.modules
+            if is_top and name not in registered and _is_own_code(name, module):
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_LIBRARIES = ("kerasdebug", "keras", "tensorflow", "jax", "jaxlib", "torch", "numpy", "cloudpickle")
+
+
+def _is_own_code(name: str, module: Any) -> bool:
+    if type(module) is not ModuleType or module.__name__ != name or name in _LIBRARIES:
+        return False
+    # A folder without an __init__.py has no file.
+    place = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), "")
+    is_installed = "site-packages" in place or "dist-packages" in place
+    is_source = place.endswith(".py") or (place and not vars(module).get("__file__"))
+    is_standard = name in sys.stdlib_module_names and place.startswith(_STANDARD_LIBRARY)
+    return bool(is_source) and not is_installed and not is_standard

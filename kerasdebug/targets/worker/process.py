@@ -1,0 +1,182 @@
+"""Starts a worker process, waits for its answers, and ends it."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import IO, Any
+
+from kerasdebug.errors import UsageError, brief
+from kerasdebug.progress import progress
+from kerasdebug.targets.protocol import SideLost
+from kerasdebug.targets.worker import channel
+from kerasdebug.targets.worker.main import Failure
+
+TIMEOUT_VARIABLE = "KERASDEBUG_WORKER_TIMEOUT"
+# Compiling a large model's backward pass on a CPU takes minutes.
+_DEFAULT_TIMEOUT = 600.0
+_TICK = 0.25
+_QUIET_SECONDS = 3
+_PIPE_BYTES = 1 << 20
+_LOG_TAIL = 2000
+
+# Not multiprocessing, which runs the user's script again.
+_BOOTSTRAP = (
+    "import sys; parent, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from kerasdebug.targets.worker.main import main; main(int(parent))"
+)
+_ENVIRONMENT = {
+    "KERAS_NNX_ENABLED": "false",
+    # The GPU is training's.
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
+
+
+class Process:
+    """One life of a worker. It ends when it is stopped or collected, or when this process ends."""
+
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+        self._timeout = _timeout()
+        if importlib.util.find_spec(engine) is None:
+            raise UsageError(f"The {engine} backend is not installed. {_install(engine)}")
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._child = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, str(os.getpid()), *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, **_ENVIRONMENT, "KERAS_BACKEND": engine},
+            # Ctrl-C is for this process, which may well go on.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self.stop = weakref.finalize(self, _stop, self._child, self._log, os.getpid())
+        assert self._child.stdin is not None
+        assert self._child.stdout is not None
+        self._requests, self._replies = self._child.stdin, self._child.stdout
+        _widen(self._requests, self._replies)
+        self._is_ready = False
+
+    @property
+    def is_stopped(self) -> bool:
+        return not self.stop.alive
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the worker's `Server`. Its exception is raised here."""
+        if not self._is_ready:
+            self._await_start()
+
+        def exchange() -> Any:
+            channel.send(self._requests, (method, arguments))
+            return channel.decode(channel.receive(self._replies))
+
+        reply = self._wait(exchange, f"waiting for {self._engine}", self._timeout, _QUIET_SECONDS)
+        if isinstance(reply, Failure):
+            raise reply.as_error()
+        return reply
+
+    def _await_start(self) -> None:
+        def greeting() -> Any:
+            any(line.endswith(channel.GREETING) for line in self._replies)
+            return channel.decode(channel.receive(self._replies))
+
+        engine, limit = self._engine, max(self._timeout, _DEFAULT_TIMEOUT)
+        if failure := self._wait(greeting, f"starting {engine}", limit, 0):
+            self.stop()
+            reason = brief(failure.as_error())
+            raise UsageError(f"Keras doesn't start on {engine} ({reason}). {_install(engine)}")
+        self._is_ready = True
+
+    def _wait(self, exchange: Callable[[], Any], what: str, limit: float, quiet: float) -> Any:
+        """In a thread, since a pipe has no time limit, and on Windows doesn't heed Ctrl-C."""
+        replies: list[Any] = []
+        done = threading.Event()
+
+        def run() -> None:
+            try:
+                with contextlib.suppress(EOFError, OSError, ValueError):
+                    replies.append(exchange())
+            finally:
+                done.set()
+
+        try:
+            threading.Thread(target=run, daemon=True).start()
+            # Ticks are counted, so that time for which this process is suspended is not.
+            waited, show = 0.0, None
+            with contextlib.ExitStack() as shown:
+                while not done.wait(_TICK) and self._child.poll() is None:
+                    if (waited := waited + _TICK) >= limit:
+                        raise SideLost(
+                            f"the {self._engine} worker gave no answer in {limit:g} s and was "
+                            f"stopped; if it needs longer, set {TIMEOUT_VARIABLE}"
+                        )
+                    if waited > quiet:
+                        show = show or shown.enter_context(progress(what))
+                        show(f"{waited:.0f} s")
+            if not (done.wait(_TICK) and replies):
+                raise SideLost(f"the {self._engine} worker {self._ending()}")
+        except BaseException:
+            self.stop()  # Its next answer would be to the wrong question.
+            raise
+        return replies[0]
+
+    def _ending(self) -> str:
+        try:
+            code = self._child.wait(5)
+        except subprocess.TimeoutExpired:
+            return "broke off its answer"
+        how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+        how += f" ({signal.strsignal(-code)})" if code < 0 else ""
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f"{how}; the last line of its log is: {lines[-1].strip()}" if lines else how
+
+
+def _stop(child: "subprocess.Popen[bytes]", log: IO[bytes], owner: int) -> None:
+    if os.getpid() != owner:  # A fork of the process that started it.
+        return
+    if sys.platform != "win32" and child.returncode is None:
+        with contextlib.suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL)  # With the compilers that it has started.
+    child.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(10)
+    for stream in (child.stdin, child.stdout, log):
+        # The raw file, since a thread that is still waiting holds the buffer's lock.
+        with contextlib.suppress(OSError):
+            getattr(stream, "raw", log).close()
+
+
+def _widen(*pipes: IO[bytes]) -> None:
+    """Large arrays pass faster through a larger pipe."""
+    if sys.platform == "linux":
+        import fcntl
+
+        for pipe in pipes:
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+def _timeout() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
+    try:
+        seconds = float(text or _DEFAULT_TIMEOUT)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise UsageError(f"{TIMEOUT_VARIABLE}={text!r} must be a number of seconds above 0.")
+    return seconds
+
+
+def _install(engine: str) -> str:
+    package = engine if engine == "tensorflow" else f"'kerasdebug[{engine}]'"
+    return f"Run: pip install {package}"

@@ -1,0 +1,153 @@
+"""The worker's side: its copy of the model, the arrays that it holds, and its passes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from kerasdebug.capture.backend import dtype_of, load_backend
+from kerasdebug.capture.calls import Call, Plan, Template, Tensor
+from kerasdebug.capture.subject import Subject
+from kerasdebug.diff.records import Array
+from kerasdebug.errors import UsageError, brief
+from kerasdebug.targets.local import LocalTarget, Setup
+from kerasdebug.targets.request import Request, eager_defaults
+from kerasdebug.targets.words import Words
+from kerasdebug.targets.worker.draws import with_portable_draws
+from kerasdebug.targets.worker.foreign import guard_layers
+from kerasdebug.targets.worker.messages import (
+    ROLE,
+    Description,
+    Outcome,
+    Parcel,
+    Settings,
+    Token,
+    Way,
+)
+from kerasdebug.targets.worker.unpacking import unpack
+
+
+class Server:
+    """Each public method answers one kind of request."""
+
+    def __init__(self) -> None:
+        guard_layers()
+        self._backend = with_portable_draws(load_backend())
+        self.out_of_memory = self._backend.out_of_memory
+        self._model: Any = None
+        self._objects: list[Any] = []
+        self._targets: dict[Setup, LocalTarget] = {}
+        self._guide: Mapping[str, Call] = {}
+        self._arrays: dict[Token, tuple[Array, str]] = {}
+        # Only weights stay on a device between passes: a row's replay is given all of them.
+        self._weights: dict[tuple[Token, str], Tensor] = {}
+
+    def load(self, settings: Settings, data: bytes) -> None:
+        settings.apply()
+        self._model, self._objects, self._targets = None, [], {}
+        try:
+            with self._backend.on_device("cpu:0"):
+                (self._model, *_), self._objects = unpack(data)
+        except Exception as error:
+            raise UsageError(
+                f"The model can't be copied to {self._backend.name} ({brief(error)}). The "
+                "installed packages that its layers use must import on that backend."
+            ) from error
+
+    def describe(self, way: bytes) -> Description:
+        target = self._target(unpack(way, self._objects)[0])
+        return Description(target.side, target.float32_format)
+
+    def run(self, parcel: Parcel) -> Outcome:
+        target, subject, plan = self._open(parcel)
+        trace, complaint = target.run(subject, plan), None
+        if not plan.pull and not subject.is_narrowed:
+            try:
+                target.require_really_ran(trace, ROLE)
+            except UsageError as error:
+                complaint = str(error)
+        positions = {id(each): at for at, each in enumerate(self._objects)}
+        calls, partial = {}, set()
+        for name, call in trace.calls.items():
+            calls[name] = replace(call, operation=positions.get(id(call.operation)))
+            blanks = [None] * len(call.dtypes)
+            nests = [call.arguments.fill(blanks), call.result.fill(blanks)]
+            if calls[name].operation is None or not _is_plain(nests):
+                calls[name].arguments = calls[name].result = Template(None)
+                partial.add(name)
+        distinct = {id(value): value for value in trace.values.values()}
+        arrays = {key: self._backend.to_numpy(value) for key, value in distinct.items()}
+        values = {slot: arrays[id(value)] for slot, value in trace.values.items()}
+        return Outcome(calls, partial, values, complaint)
+
+    def first_nonfinite_op(self, parcel: Parcel) -> str | None:
+        target, subject, plan = self._open(parcel)
+        return target.first_nonfinite_op(subject, plan)
+
+    def _target(self, way: Way) -> LocalTarget:
+        words = Words(None, way.device or None, way.execution, way.precision)
+        setup = Request(words).setup(self._backend, eager_defaults(self._backend))
+        setup = replace(setup, kept=frozenset(map(id, way.kept)))
+        if setup not in self._targets:
+            self._targets[setup] = LocalTarget(self._backend, self._model, setup)
+        return self._targets[setup]
+
+    def _open(self, parcel: Parcel) -> tuple[LocalTarget, Subject, Plan]:
+        self._arrays = {k: v for k, v in self._arrays.items() if k not in parcel.stale}
+        self._weights = {k: v for k, v in self._weights.items() if k[0] not in parcel.stale}
+        self._arrays.update(parcel.arrays)
+        job, _ = unpack(parcel.job, self._objects)
+        if job.guide:
+            self._guide = job.guide
+        target = self._target(job.way)
+        backend, device, plan = self._backend, target.setup.device, job.plan
+
+        def tensors(tokens: Mapping[Any, Token]) -> dict[Any, Tensor]:
+            return {key: self._tensor(token, device) for key, token in tokens.items()}
+
+        with backend.on_device(device):
+            for _, token in job.weights:
+                if (token, device) not in self._weights:
+                    self._weights[token, device] = self._tensor(token, device)
+            variables = {id(variable): variable for variable, _ in job.weights}
+            weights = {
+                id(variable): self._weights[token, device] for variable, token in job.weights
+            }
+            for variable in self._model.variables:  # The seeds are this side's own.
+                if id(variable) not in weights:
+                    variables[id(variable)], weights[id(variable)] = (
+                        variable,
+                        backend.read(variable),
+                    )
+            subject = replace(
+                job.subject,
+                inputs=tensors(job.subject.inputs),
+                weights=weights,
+                variables=variables,
+                members=frozenset(map(id, job.members)),
+            )
+            plan = replace(
+                plan,
+                feeds=tensors(plan.feeds),
+                guide=self._guide if job.guide is None else job.guide,
+                pull=plan.pull and replace(plan.pull, seeds=tensors(plan.pull.seeds)),
+            )
+        return target, subject, plan
+
+    def _tensor(self, token: Token, device: str) -> Tensor:
+        array, dtype = self._arrays[token]
+        if array.dtype.kind in "OSU" and self._backend.name != "tensorflow":
+            raise UsageError(
+                f"The model works on strings, and {self._backend.name} has no tensors of strings. "
+                "Check the part of the model that comes after they are turned into numbers."
+            )
+        tensor = self._backend.place(array, device)
+        is_widened = dtype.endswith("float16") and dtype != dtype_of(tensor)
+        return keras.ops.cast(tensor, dtype) if is_widened else tensor
+
+
+def _is_plain(nest: Any) -> bool:
+    if type(nest) in (tuple, list, dict):
+        return all(map(_is_plain, nest.items() if isinstance(nest, dict) else nest))
+    return nest is None or type(nest) in (bool, int, float, str)

@@ -1,0 +1,110 @@
+"""Another backend as a `Target`."""
+
+import contextlib
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+
+from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.calls import Plan, Trace
+from kerasdebug.capture.subject import Subject, layers_of
+from kerasdebug.diff.records import Side
+from kerasdebug.errors import UsageError
+from kerasdebug.targets.local import LocalTarget, Setup
+from kerasdebug.targets.protocol import SideLost, Target
+from kerasdebug.targets.worker.link import Link
+from kerasdebug.targets.worker.messages import ROLE, Description, Outcome
+
+
+@dataclass(frozen=True)
+class _Trace(Trace):
+    complaint: str | None
+
+
+class WorkerTarget(Target):
+    """Runs a copy of the model in a worker, under this process's layers and row names.
+
+    The worker starts at once, and is waited for when it is first needed.
+
+    Args:
+        backend: The running backend.
+        model: The model.
+        setup: How it runs on `setup.engine`.
+        probe: The same model in this process.
+    """
+
+    def __init__(self, backend: Backend, model: Any, setup: Setup, probe: LocalTarget) -> None:
+        self._model = model
+        self._setup = setup
+        self._probe = probe
+        self._description: Description | None = None
+        self._wide: WorkerTarget | None = None
+        self._link = Link.join(self, backend, setup.engine, "float64" in self._policies())
+
+    @property
+    def side(self) -> Side:
+        if not self._link.is_lost:
+            with contextlib.suppress(SideLost):
+                self._describe()
+        if self._description:
+            return self._description.side
+        setup = self._setup  # A worker that never answered still has to be named.
+        words = (setup.engine, setup.device.removesuffix(":0"), setup.execution, setup.precision)
+        return Side("+".join(filter(None, words)))
+
+    @property
+    def is_eager(self) -> bool:
+        return self._setup.execution == "eager"
+
+    @property
+    def float32_format(self) -> str:
+        return self._describe().float32_format
+
+    def run(self, subject: Subject, plan: Plan) -> Trace:
+        self._describe()
+        outcome: Outcome = self._link.ask("run", self._setup, subject, plan)
+        local = plan.guide
+        if outcome.partial and not local and plan.record is None and not plan.pull:
+            # A reference's calls are replayed, so this process supplies what couldn't come back.
+            local = self._probe.run(subject, Plan(frozenset())).calls
+        calls = {}
+        for name, call in outcome.calls.items():
+            if name in outcome.partial and (ours := local.get(name)):
+                call = replace(call, arguments=ours.arguments, result=ours.result)
+                call.operation = ours.operation
+            elif call.operation is None:
+                call.operation = keras.Operation(name="operation")
+            else:
+                call.operation = self._link.objects[call.operation]
+            calls[name] = call
+        return _Trace(calls, outcome.values, outcome.complaint)
+
+    def in_float32(self) -> "WorkerTarget":
+        if not any(name.endswith("float16") for name in self._policies()):
+            return self
+        if self._wide is None:
+            self._wide = wide = copy.copy(self)
+            wide._setup = replace(self._setup, precision="float32", kept=frozenset())
+            wide._description = None
+        return self._wide
+
+    def require_really_ran(self, trace: Trace, role: str) -> None:
+        if isinstance(trace, _Trace) and trace.complaint:
+            raise UsageError(trace.complaint.replace(ROLE, role))
+
+    def first_nonfinite_op(self, subject: Subject, plan: Plan) -> str | None:
+        name: str | None = self._link.ask("first_nonfinite_op", self._setup, subject, plan)
+        return name
+
+    def close(self) -> None:
+        self._link.leave(self)
+
+    def _policies(self) -> set[str]:
+        return set(self._setup.policies(layers_of(self._model)).values())
+
+    def _describe(self) -> Description:
+        if self._description is None:
+            self._description = self._link.describe(self._model, self._setup)
+        return self._description

@@ -1,0 +1,73 @@
+"""Makes layers of the running backend from what `packing.py` wrote on another."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import keras
+
+from kerasdebug.diff.records import Array
+
+# Keras wraps these for each layer, in closures over that layer.
+WRAPPED_METHODS = ("build", "quantize")
+
+
+class Unsent:
+    """Stands for what had to stay behind. A layer that uses it raises, and so is unchecked."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __reduce__(self) -> Any:
+        return Unsent, (self._reason,)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise AttributeError(self._reason)
+
+    __getattr__ = __call__ = __bool__ = __getitem__ = __enter__ = __exit__ = _refuse
+
+
+def unpack(data: bytes, objects: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
+    """Give the value, and the new objects in it. `objects` are those that were known."""
+
+    class Unpacker(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return objects.__getitem__ if found is known else found
+
+    unpacker = Unpacker(io.BytesIO(data))
+    value, made = unpacker.load(), []
+    for owner, state in iter(unpacker.load, None):
+        vars(owner).update({**_bookkeeping(owner), **state})
+        made.append(owner)
+    return value, made
+
+
+def known(position: int) -> Any:
+    """In a pickle, this stands for a look-up in the objects that `unpack` is given."""
+    raise pickle.UnpicklingError(f"Object {position} can only be read by unpack.")
+
+
+def hollow(kind: type, ancestry: list[tuple[type, tuple[type, ...]]]) -> Any:
+    for ancestor, bases in ancestry:
+        if ancestor.__bases__ != bases:
+            ancestor.__bases__ = bases
+    return object.__new__(kind)
+
+
+def variable(shape: tuple[int, ...], dtype: str, trainable: bool, name: str) -> Any:
+    """Its value comes with each pass."""
+    return keras.Variable("zeros", shape, dtype, trainable, name=name)
+
+
+def tensor(values: Array, dtype: str) -> Any:
+    return keras.ops.convert_to_tensor(values.copy(), dtype)
+
+
+def _bookkeeping(owner: Any) -> dict[str, Any]:
+    """What a new object of this backend starts with."""
+    kinds = (keras.Model, keras.layers.Layer, keras.Operation, keras.metrics.Metric)
+    kind = next((kind for kind in kinds if isinstance(owner, kind)), None)
+    blank = vars(kind(name="blank")) if kind else {}
+    return {name: value for name, value in blank.items() if name not in WRAPPED_METHODS}
