@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 
+from kerasdebug.diff.quantized import Grid
+
 Tensor = Any  # A backend's tensor, or a NumPy array on its way to becoming one.
 Role = Literal["in", "out", "in_mask", "out_mask", "draw", "loss", "weight"]
 
@@ -90,6 +92,8 @@ class Call:
         children: The rows that it called.
         unshared_draws: Whether it drew random numbers that the other side can't be given.
         error: What it raised, if it did.
+        fused_into: The later row that answers for it, where its outputs are never made.
+        grids: How the tensors that it answers for are quantized, for those that are.
     """
 
     name: str
@@ -107,6 +111,8 @@ class Call:
     children: list[str] = field(default_factory=list)
     unshared_draws: bool = False
     error: str | None = None
+    fused_into: str | None = None
+    grids: Mapping[Slot, Grid] = field(default_factory=dict)
 
     def slots(self, role: Role) -> list[Slot]:
         return [slot for slot in self.dtypes if slot.role == role]

@@ -14,6 +14,7 @@ from kerasdebug.capture.watcher import interceptions
 from kerasdebug.capture.wiring import untangled
 from kerasdebug.checker import sides as setting_up
 from kerasdebug.checker.backward.judge import GradientJudge
+from kerasdebug.checker.groups import GroupJudge
 from kerasdebug.checker.intervention import Intervention
 from kerasdebug.checker.looks import row_metrics
 from kerasdebug.checker.options import Options
@@ -62,7 +63,7 @@ class Checker:
         with interceptions(self._backend):
             reference, target = self.sides.reference, self.sides.target
             expected = setting_up.run_reference(reference, subject)
-            passes = Passes(self._backend, subject, reference, target, expected)
+            passes = Passes.of(self._backend, subject, reference, target, expected)
             if self._is_first:
                 self._validate(passes)
                 self._is_first = False
@@ -79,7 +80,10 @@ class Checker:
         layers = self._options.layers
         selected = layers.select(calls, model_name) if layers else set(calls)
         judge = RowJudge(passes, self.sides.probe, self._options.tolerance)
-        outcomes = {name: judge.judge(name) for name in calls if name in selected}
+        grouped = GroupJudge(passes, self.sides.probe, self._options.tolerance).outcomes
+        outcomes = {
+            name: grouped.get(name) or judge.judge(name) for name in calls if name in selected
+        }
         _uncheck_hollow_graphs(outcomes, calls)
 
         feeds = _carried_feeds(passes, outcomes)
@@ -88,8 +92,10 @@ class Checker:
         target, subject = passes.target, passes.subject
         carried = target.run(subject, Plan(watched, feeds, calls))
         untouched = carried if target.is_eager else target.run(subject, Plan(finals, feeds, calls))
-        has_faults = any(outcome.judgement.verdict in FAULTS for outcome in outcomes.values())
-        output = self._outputs.judge(passes, untouched, carried, feeds, has_faults)
+        judged = (grouped | outcomes).values()
+        has_faults = any(outcome.judgement.verdict in FAULTS for outcome in judged)
+        harms = [each.harm for each in judged if each.judgement.verdict == "ok" and each.harm > 0]
+        output = self._outputs.judge(passes, untouched, carried, feeds, has_faults, harms)
         is_unexplained = output.verdict in FAULTS and not has_faults and not layers
         if is_unexplained and (found := self._intervention.find(passes, output, carried, feeds)):
             outcomes[found[0]] = replace(outcomes[found[0]], judgement=found[1])
@@ -100,7 +106,7 @@ class Checker:
 
         if list(self._lines) != list(calls):
             run = functools.partial(self.sides.probe.run, subject)
-            self._lines = lines_of(untangled(self._backend, run, passes.expected))
+            self._lines = lines_of(untangled(self._backend, run, passes.plain))
         rows, slots = [], {}
         has_root = ROOT in calls and _root_is_a_row(calls, outcomes, backward.get(ROOT))
         numbered = [name for name in calls if name != ROOT or has_root]
@@ -155,7 +161,7 @@ def _row(
     call, to_numpy = passes.expected.calls[name], passes.backend.to_numpy
     outputs = call.slots("out")
     carried_errors = [
-        relative_error(to_numpy(passes.expected.values[slot]), to_numpy(carried.values[slot]))
+        relative_error(to_numpy(passes.plain.values[slot]), to_numpy(carried.values[slot]))
         for slot in outputs
         if slot in carried.values
     ]
@@ -181,7 +187,8 @@ def _metrics(passes: Passes, outcome: Outcome, carried_error: float) -> Metrics:
         expected, actual = passes.pair(outcome.slot)
         return pooled_difference(expected, actual, passes.channel_axis(outcome.slot, expected.ndim))
 
-    return row_metrics(outcome.judgement, outcome.first, outcome.final, carried_error, picture)
+    metrics = row_metrics(outcome.judgement, outcome.first, outcome.final, carried_error, picture)
+    return replace(metrics, harm=outcome.harm)
 
 
 def _values(passes: Passes, name: str, slot: Slot | None) -> LayerValues | None:
@@ -189,7 +196,8 @@ def _values(passes: Passes, name: str, slot: Slot | None) -> LayerValues | None:
     slot = slot or next(iter(call.slots("out")), None)
     # A graph's output is that of its last layer.
     while slot is not None and slot.role == "out" and slot not in passes.own.values:
-        slot = passes.expected.calls[slot.row].sources.get(slot)
+        is_fused = slot.row in passes.own.calls and passes.own.calls[slot.row].fused_into
+        slot = None if is_fused else passes.expected.calls[slot.row].sources.get(slot)
     if slot is None or (slot.role == "in" and slot not in passes.own.values):
         return None
     expected, actual = passes.pair(slot)

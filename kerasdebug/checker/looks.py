@@ -81,7 +81,7 @@ def output_metrics(measured: Measurement, fmt: NumberFormat) -> Metrics:
     if measured.nonfinite:
         verdict, cause = "nonfinite", f"NaN or Inf differ in {count(measured.nonfinite, 'place')}."
     elif not measured.rms_ratio <= 1:
-        verdict = "precision" if fmt.is_half else "wrong"
+        verdict = "precision" if fmt.is_half or fmt.name in limits.QUANTIZED else "wrong"
         cause = f"they are {measured.error:.2g} apart, and rounding explains {measured.limit:.2g}."
     elif measured.error > limits.MAX_OWN_ERROR:
         cause = f"rounding in {fmt.name} adds up to {measured.error:.0%} of the outputs."

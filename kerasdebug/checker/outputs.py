@@ -1,7 +1,7 @@
 """Judges the model's outputs, from a run on the target in which no layer is watched."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
@@ -9,12 +9,14 @@ from kerasdebug.checker.looks import measure_noise, output_metrics, output_sever
 from kerasdebug.checker.passes import Passes
 from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
-from kerasdebug.diff.measure import Measurement, measure
+from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.records import Array, Metrics
 from kerasdebug.targets.protocol import Target
 
 # Measuring noise takes four passes, so it is reused until the error has grown this many times.
 _REMEASURE_AT = 2.0
+# Fused kernels round a quantized model in other places than watched ones do.
+_WATCHED_SLACK = 2.0
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,12 @@ class OutputJudge:
         carried: Trace,
         feeds: Mapping[Slot, Tensor],
         has_faults: bool,
+        harms: Sequence[float] = (),
     ) -> Metrics:
-        """Give the metrics of the worst output. `feeds` are those of the two traces."""
+        """Give the metrics of the worst output.
+
+        `feeds` are those of the two traces, and `harms` those of the healthy quantized rows.
+        """
         slots = output_slots(passes)
         for entry in passes.subject.entries:
             if error := untouched.calls[entry.name].error:
@@ -52,7 +58,7 @@ class OutputJudge:
         to_numpy = passes.backend.to_numpy
         names = passes.expected.calls.keys() & passes.own.calls.keys()
         fmt = limits.coarsest(passes.number_format(name).name for name in names)
-        expected = {slot: to_numpy(passes.expected.values[slot]) for slot in slots}
+        expected = {slot: to_numpy(passes.plain.values[slot]) for slot in slots}
         measured = {}
         for slot in slots:
             actual = to_numpy(untouched.values[slot])
@@ -65,6 +71,17 @@ class OutputJudge:
 
         if all(found.is_void for found in measured.values()):
             return Metrics("unchecked", cause="they are all NaN or Inf, on both sides.")
+
+        if grids := [grid for call in passes.own.calls.values() for grid in call.grids.values()]:
+            # Each row's error has been judged, so the outputs may hold what these add up to.
+            limit = limits.RMS_LIMIT * self._tolerance * math.hypot(*harms)
+            for slot, found in measured.items():
+                watched = relative_error(expected[slot], to_numpy(carried.values[slot]))
+                allowed = max(found.limit, limit, 0 if has_faults else _WATCHED_SLACK * watched)
+                ratio = found.error / allowed if 0 < allowed < math.inf else found.rms_ratio
+                measured[slot] = replace(found, limit=allowed, rms_ratio=ratio)
+            fmt = max((limits.QUANTIZED[grid.name] for grid in grids), key=lambda each: each.step)
+            return output_metrics(max(measured.values(), key=output_severity), fmt)
 
         noisy = [slot for slot in slots if 1 < measured[slot].rms_ratio < math.inf]
         if any(self._is_stale(slot, measured[slot], has_faults) for slot in noisy):

@@ -20,6 +20,7 @@ from kerasdebug.targets.protocol import Target
 class Passes:
     """Both sides of one check, where each target layer was fed the reference's inputs.
 
+    Where the target takes no feeds, each reference layer was fed the target's inputs instead.
     A row answers for its outputs, and for the inputs that it computes for its sublayers.
     """
 
@@ -29,15 +30,39 @@ class Passes:
     target: Target
     expected: Trace
     _formats: dict[str, NumberFormat] = field(default_factory=dict)
+    _plain: Trace | None = None
+
+    @staticmethod
+    def of(
+        backend: Backend, subject: Subject, reference: Target, target: Target, plain: Trace
+    ) -> "Passes":
+        """Start from the reference's pass with nothing fed to it."""
+        passes = Passes(backend, subject, reference, target, plain, _plain=plain)
+        if not target.takes_feeds:
+            passes.expected = reference.run(subject, Plan(None, passes.handed_on))
+        return passes
 
     @property
     def plain(self) -> Trace:
         """The reference's pass with nothing fed to it."""
-        return self.expected
+        return self._plain or self.expected
 
     @functools.cached_property
     def own(self) -> Trace:
-        return self.target.run(self.subject, self.own_plan)
+        return self.target.run(self.subject, self.own_plan if self.target.takes_feeds else Plan())
+
+    @functools.cached_property
+    def handed_on(self) -> Mapping[Slot, Tensor]:
+        """The values that the layers of both sides start from."""
+        if self.target.takes_feeds:
+            return self.own_plan.feeds
+        plain = self.plain.values
+        fitting = {
+            slot: value
+            for slot, value in self.own.values.items()
+            if slot in plain and tuple(value.shape) == tuple(plain[slot].shape)
+        }
+        return self.with_masks_and_draws(fitting)
 
     @functools.cached_property
     def own_plan(self) -> Plan:

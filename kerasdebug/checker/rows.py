@@ -1,6 +1,7 @@
 """Judges each row: a first look at the own pass, and a second for the few that fail it."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -21,12 +22,11 @@ from kerasdebug.diff import limits, verdicts
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.records import Array
 from kerasdebug.diff.rounding import rounded
-from kerasdebug.diff.verdicts import Evidence, Judgement, RowType, is_healthy, unchecked
+from kerasdebug.diff.verdicts import RANDOM, Evidence, Judgement, RowType, is_healthy, unchecked
 from kerasdebug.errors import brief
 from kerasdebug.targets.protocol import SideLost, Target
 
 OK = Judgement("ok")
-_RANDOM = "it draws random numbers that can't be handed to the other side."
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Outcome:
         first: That tensor against the reference as it ran.
         final: The same at the last look that was taken.
         is_unrepeatable: Whether its output differs between runs, whatever the side.
+        harm: The error that a quantized row alone causes in the outputs.
     """
 
     judgement: Judgement
@@ -46,6 +47,7 @@ class Outcome:
     first: Measurement | None = None
     final: Measurement | None = None
     is_unrepeatable: bool = False
+    harm: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class RowJudge:
             is_void = first[slots[0]].is_void  # Its first output.
             return replace(outcome, judgement=unchecked(verdicts.VOID)) if is_void else outcome
         if call.unshared_draws or passes.expected.calls[name].unshared_draws:
-            return replace(outcome, judgement=unchecked(_RANDOM), is_unrepeatable=True)
+            return replace(outcome, judgement=unchecked(RANDOM), is_unrepeatable=True)
         try:
             return self._look_again(name, failed, first, explain)
         except SideLost:
@@ -119,7 +121,7 @@ class RowJudge:
         if look.shift <= limits.MAX_ROUNDING_SHIFT and self._is_excused(name, look):
             return replace(outcome, final=Measurement(measured.size))
         if doubt := self._doubt_replay(replay, look.slot):
-            return replace(outcome, judgement=unchecked(doubt), is_unrepeatable=doubt == _RANDOM)
+            return replace(outcome, judgement=unchecked(doubt), is_unrepeatable=doubt == RANDOM)
         if look.shift > limits.MAX_ROUNDING_SHIFT:
             outcome = replace(outcome, final=first[look.slot])
         if not explain:
@@ -218,7 +220,7 @@ class RowJudge:
         if is_probe and agree(self._passes.pair(slot)[0], once):
             return None
         if not agree(once, run()):
-            return _RANDOM
+            return RANDOM
         return "it differs, but gives other values again when it runs alone." if is_probe else None
 
     def _evidence(self, name: str, replay: Replay, look: _SecondLook) -> Evidence:

@@ -37,6 +37,12 @@ FORMATS = {
     )
 }
 
+# A quantized layer's step is the relative error that rounding its weights and inputs may add.
+QUANTIZED = {
+    name: NumberFormat(name, step, 2.0**-126, 3.4e38)
+    for name, step in (("int8", 2.0**-7), ("float8", 2.0**-5), ("int4", 2.0**-3.5))
+}
+
 # In allowances.
 RMS_LIMIT = 4.0
 SCALE_LIMIT = 2.0
@@ -61,6 +67,20 @@ LARGEST_FLOAT16_GRADIENT = 1024.0
 SATURATED = 0.875
 # Output gradients that are left when a long sum is told from other causes.
 SPARSE_PLACES = 64
+LONG_SUM = 4096  # Terms.
+
+
+# Quantized layers. Shares of a tensor's or a channel's own size.
+LOST_SIGNAL = 0.3
+HARM_OF_LOST_CHANNELS = 0.1
+HARM_ABOVE_USUAL = 4.0  # Times the median layer's harm.
+LOST_OUTPUT_CHANNELS = 1 / 64  # A few of a wide embedding's are always small.
+MIN_ACTIVE_SHARE = 0.25  # A channel with fewer values that are not zero is never called lost.
+MIN_ACTIVE_VALUES = 4
+WEIGHED_LAYERS = 100  # Each takes a pass of the reference.
+
+# How far a converted model's tensor may be from a Keras layer's, and be taken for it untried.
+SAME_TENSOR = {"float32": 2e-5, "float16": 2e-3, "int8": 0.1, "int4": 0.3}
 
 
 def coarsest(dtypes: Iterable[str | None]) -> NumberFormat:

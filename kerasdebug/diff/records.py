@@ -142,6 +142,10 @@ class LayerDiff:
     def carried_error(self) -> float:
         return self._deciding.carried_error
 
+    @property
+    def harm(self) -> float:
+        return self.forward.harm
+
 
 @dataclass(frozen=True, eq=False)
 class LayerValues:

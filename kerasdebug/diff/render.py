@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _TEXT_ROWS = 10
 _HTML_ROWS = 40
+_RANKED = 3
 _WIDTH = 100
 _NAME_WIDTH = 36
 _COLUMNS = ("#", "layer", "kind", "verdict", "own error", "carried", "of limit")
@@ -48,15 +49,17 @@ def headline(report: "Report") -> str:
 def as_text(report: "Report") -> str:
     """Render a report in about 24 lines, whatever the model's size."""
     shown = _most_telling(report, _TEXT_ROWS)
-    table = [_COLUMNS, *(tuple(map(_shorten, _cells(layer))) for layer in shown)]
-    widths = [max(len(row[column]) for row in table) for column in range(len(_COLUMNS))]
+    columns = _columns(report)
+    table = [columns, *(tuple(map(_shorten, _cells(layer)[: len(columns)])) for layer in shown)]
+    widths = [max(len(row[column]) for row in table) for column in range(len(columns))]
     lines = _wrap(headline(report), 4)
     lines += [printable(f"  reference  {report.reference}")]
     lines += [printable(f"  target     {report.target}"), ""]
     for row in table:
-        cells = zip(row, "><<<>>>", widths, strict=True)
+        cells = zip(row, "><<<>>>>", widths, strict=False)
         lines.append("  ".join(f"{cell:{align}{width}}" for cell, align, width in cells))
     lines += ["", *_wrap(_totals(report, len(shown)), 2)]
+    lines += _wrap(_ranking(report), 1)
     if report.unchecked:
         first = report.unchecked[0]
         lines += _wrap(f"{first.name} is unchecked: {first.cause}", 2)
@@ -66,17 +69,18 @@ def as_text(report: "Report") -> str:
 def as_html(report: "Report") -> str:
     """Render a report for a notebook."""
     shown = _most_telling(report, _HTML_ROWS)
-    rows = ["".join(f"<th>{column}</th>" for column in (*_COLUMNS, "cause"))]
+    columns = _columns(report)
+    rows = ["".join(f"<th>{column}</th>" for column in (*columns, "cause"))]
     for layer in shown:
         style = "text-align:left" + (";font-weight:bold" if layer.verdict in FAULTS else "")
-        cells = (*_cells(layer), layer.cause)
+        cells = (*_cells(layer)[: len(columns)], layer.cause)
         rows.append("".join(f'<td style="{style}">{html.escape(cell)}</td>' for cell in cells))
     return (
         f"<p><b>{html.escape(headline(report))}</b></p>"
         f"<p>reference: {html.escape(str(report.reference))}<br>"
         f"target: {html.escape(str(report.target))}</p>"
         f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
-        f"<p>{html.escape(_totals(report, len(shown)))}</p>"
+        f"<p>{html.escape(f'{_totals(report, len(shown))} {_ranking(report)}'.strip())}</p>"
     )
 
 
@@ -89,6 +93,7 @@ def as_json(report: "Report") -> dict[str, Any]:
         "reference": str(report.reference),
         "target": str(report.target),
         "output": _metrics_json(report.output),
+        "by_harm": [layer.name for layer in report.by_harm],
         "layers": [
             {
                 **{key: getattr(layer, key) for key in ("index", "name", "kind", "parent")},
@@ -110,11 +115,12 @@ def _metrics_json(metrics: Metrics) -> dict[str, Any]:
 
 
 def _most_telling(report: "Report", limit: int) -> list[LayerDiff]:
-    """Pick the faults, a few unchecked layers, and then those nearest their limits."""
+    """Pick the faults, a few unchecked layers, the most harmful, and those nearest their limits."""
     healthy = [layer for layer in report.layers if layer.verdict == "ok"]
     healthy.sort(key=lambda layer: -layer.forward.ratio if layer.forward.ratio > 0 else 0)
     culprit = [] if report.culprit is None else [report.culprit]
-    ranked = [*culprit, *report.faults, *report.unchecked[:3], *healthy, *report.unchecked[3:]]
+    ranked = [*culprit, *report.faults, *report.unchecked[:3], *report.by_harm]
+    ranked += [*healthy, *report.unchecked[3:]]
     distinct = list({layer.index: layer for layer in ranked}.values())
     return sorted(distinct[:limit], key=lambda layer: layer.index)
 
@@ -129,7 +135,17 @@ def _cells(layer: LayerDiff) -> tuple[str, ...]:
         _number(layer.own_error, ".1e"),
         _number(layer.carried_error, ".1e"),
         _number(metrics.ratio, ".2f" if metrics.ratio < 100 else ".3g", "×"),
+        _number(layer.harm, ".1e"),
     )
+
+
+def _columns(report: "Report") -> tuple[str, ...]:
+    return (*_COLUMNS, "harm") if report.by_harm else _COLUMNS
+
+
+def _ranking(report: "Report") -> str:
+    worst = [f"{layer.name} ({layer.harm:.1e})" for layer in report.by_harm[:_RANKED]]
+    return f"Most harm to the outputs: {', '.join(worst)}." if worst else ""
 
 
 def _number(value: float, form: str, unit: str = "") -> str:

@@ -54,6 +54,12 @@ class Report:
         return next(forward, faults[-1] if faults else None)
 
     @property
+    def by_harm(self) -> list[LayerDiff]:
+        """The quantized layers, those whose error alone moves the outputs most coming first."""
+        weighed = (layer for layer in self.layers if layer.harm >= 0)
+        return sorted(weighed, key=lambda layer: -layer.harm)
+
+    @property
     def output_error(self) -> float:
         """Relative L2 error of the model's worst output."""
         return self.output.carried_error

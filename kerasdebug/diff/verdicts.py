@@ -17,6 +17,7 @@ RowType = Literal["layer", "operation", "model"]
 
 RAISES = "raises on the target"
 VOID = "it gives nothing but NaN or Inf, on both sides."
+RANDOM = "it draws random numbers that can't be handed to the other side."
 
 # The three backends' names for operations that overflow, in lower case.
 _OPERATIONS = {

@@ -1,6 +1,7 @@
 """A second Keras model as one side, matched with the first by structure."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,12 @@ import numpy as np
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Trace
 from kerasdebug.capture.structure import structure_of
-from kerasdebug.capture.subject import Subject
+from kerasdebug.capture.subject import Subject, layers_of
 from kerasdebug.capture.wiring import links_of, untangled
+from kerasdebug.diff.limits import QUANTIZED
+from kerasdebug.diff.quantized import Grid
 from kerasdebug.diff.records import Side
+from kerasdebug.diff.render import count
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.structure.differences import differences
 from kerasdebug.structure.matching import match
@@ -22,7 +26,15 @@ from kerasdebug.targets.local import LocalTarget
 from kerasdebug.targets.protocol import Target
 
 # Config entries that can't change what a built layer computes.
-_IDLE_SETTINGS = ("name", "dtype", "seed", "_initializer", "_regularizer", "_constraint")
+_IDLE_SETTINGS = (
+    "name",
+    "dtype",
+    "seed",
+    "quantization_config",
+    "_initializer",
+    "_regularizer",
+    "_constraint",
+)
 _SHOWN_DIFFERENCES = 12
 
 
@@ -44,13 +56,18 @@ class SecondModel(Target):
         self._shares_weights = shares_weights
         self._theirs: dict[str, str] = {}  # Its row names, by the first model's.
         self._calls: dict[str, Call] = {}  # Its calls, likewise.
+        self._grids: dict[str, Grid] = {}  # The rows that the two models quantize differently.
 
     @functools.cached_property
     def side(self) -> Side:
         side = self._place.side
         label = f"second model {self._model.name!r}"
         label += " with the first one's weights" if self._shares_weights else ""
-        return replace(side, detail=", ".join(filter(None, (label, side.detail))))
+        modes = Counter(getattr(x, "quantization_mode", None) for x in layers_of(self._model))
+        quantized = [
+            f"{count(number, 'layer')} in {mode}" for mode, number in modes.items() if mode
+        ]
+        return replace(side, detail=", ".join(filter(None, (label, side.detail, *quantized))))
 
     @property
     def is_eager(self) -> bool:
@@ -65,7 +82,7 @@ class SecondModel(Target):
         if place is self._place:
             return self
         wide = SecondModel(self._backend, self._model, place, self._first, self._shares_weights)
-        wide._theirs, wide._calls = self._theirs, self._calls
+        wide._theirs, wide._calls, wide._grids = self._theirs, self._calls, self._grids
         return wide
 
     def require_really_ran(self, trace: Trace, role: str) -> None:
@@ -84,7 +101,10 @@ class SecondModel(Target):
             seeds, shapes = _rename(pull.seeds, theirs), _rename(pull.shapes, theirs)
             renamed = replace(renamed, pull=replace(pull, seeds=seeds, shapes=shapes))
         trace = self._place.run(ours, renamed)
-        return Trace(_rename_calls(trace.calls, first_names), _rename(trace.values, first_names))
+        calls = _rename_calls(trace.calls, first_names)
+        for name in self._grids.keys() & calls.keys():
+            calls[name].grids = dict.fromkeys(calls[name].slots("out"), self._grids[name])
+        return Trace(calls, _rename(trace.values, first_names))
 
     def explain(self, subject: Subject, row: str, operation: Any) -> str | None:
         other = self._calls[row].operation
@@ -94,7 +114,7 @@ class SecondModel(Target):
         for key in sorted(ours.keys() & theirs.keys()):
             if ours[key] != theirs[key]:
                 return _sides(key, repr(ours[key]), repr(theirs[key]))
-        if not self._shares_weights:
+        if not self._shares_weights and row not in self._grids:
             pairs = zip(
                 getattr(operation, "weights", ()), getattr(other, "weights", ()), strict=False
             )
@@ -135,6 +155,10 @@ class SecondModel(Target):
             names[one] = other
         self._theirs = names
         self._calls = {name: second.calls[other] for name, other in names.items()}
+        for name, call in self._calls.items():
+            modes = [_quantization(each.operation) for each in (first.calls[name], call)]
+            if modes[0] != modes[1]:
+                self._grids[name] = Grid(max(filter(None, modes), key=lambda m: QUANTIZED[m].step))
 
     def _observe(self, place: LocalTarget, subject: Subject) -> tuple[Trace, Structure]:
         run = functools.partial(place.in_eager().run, subject)
@@ -174,6 +198,12 @@ def transplant(
         weights={**subject.weights, **moved.weights},
         variables={**subject.variables, **moved.variables},
     )
+
+
+def _quantization(operation: Any) -> str | None:
+    """The format that `model.quantize` gave a layer. GPTQ and its like count as four bits."""
+    mode = getattr(operation, "quantization_mode", None)
+    return mode if mode is None or mode in QUANTIZED else "int4"
 
 
 def _shapes(trace: Trace, call: Call) -> list[tuple[int, ...]]:

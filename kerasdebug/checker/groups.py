@@ -1,0 +1,228 @@
+"""Judges the rows that can't be run alone on the target, or whose rounding can't be imitated."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from kerasdebug.capture.calls import Plan, Slot
+from kerasdebug.checker.harm import Harm
+from kerasdebug.checker.looks import count_nonfinite, largest_finite, measure_noise, worst_of
+from kerasdebug.checker.passes import Passes
+from kerasdebug.checker.rows import OK, Outcome, row_type
+from kerasdebug.diff import limits, quantized, verdicts
+from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.measure import Measurement, measure
+from kerasdebug.diff.quantized import Grid
+from kerasdebug.diff.records import FAULTS, Array
+from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
+from kerasdebug.targets.protocol import Target
+
+_NAMED_MEMBERS = 3
+
+
+class GroupJudge:
+    """Judges quantized rows, and every row of a target that takes no feeds.
+
+    Such a row may stand for a fused group, so its noise is measured in passes of the whole model.
+    """
+
+    def __init__(self, passes: Passes, probe: Target, tolerance: float) -> None:
+        self._passes, self._probe, self._tolerance = passes, probe, tolerance
+        self._calls = calls = passes.own.calls
+        self.rows = [
+            name
+            for name in passes.expected.calls
+            if name in calls and (calls[name].grids or not passes.target.takes_feeds)
+        ]
+
+    @functools.cached_property
+    def outcomes(self) -> dict[str, Outcome]:
+        """Of all its rows, since a quantized row is weighed against the others."""
+        found = {name: self._look(name) for name in self.rows}
+        weighed = {
+            name: outcome
+            for name, outcome in found.items()
+            if outcome.slot in self._calls[name].grids and outcome.judgement.verdict != "unchecked"
+        }
+        found |= Harm(self._passes, self._tolerance).weigh(weighed)
+        return {name: self._with_members(name, outcome) for name, outcome in found.items()}
+
+    @functools.cached_property
+    def _first(self) -> dict[str, dict[Slot, Measurement]]:
+        return {
+            name: {slot: self._measure(name, slot) for slot in self._slots(name)}
+            for name in self.rows
+        }
+
+    def _slots(self, name: str) -> list[Slot]:
+        passes = self._passes
+        slots = [slot for slot in passes.compared(name) if slot.role in ("in", "out")]
+        return [slot for slot in slots if slot in passes.expected.values]
+
+    def _look(self, name: str, explain: bool = True) -> Outcome:
+        call, first = self._calls[name], self._first[name]
+        if call.error:
+            return Outcome(verdicts.raised(call.error))
+        if call.fused_into is not None:
+            cause = f"it is fused into {self._label(call.fused_into)}, and is judged in that row."
+            return Outcome(unchecked(cause))
+        if not first:
+            cause = "the target has no tensor that stands for it."
+            return Outcome(OK if call.children else unchecked(cause))
+        final = {
+            slot: self._measure(name, slot, self._noise.get(slot))
+            for slot in first
+            if not self._passes_tests(name, slot, first[slot])
+        }
+        failed = {s: found for s, found in final.items() if not self._passes_tests(name, s, found)}
+        # A row that only hands on a sublayer's tensor is told by what it computes itself.
+        slot = worst_of(failed or {s: first[s] for s in first if s in call.grids} or first)
+        outcome = Outcome(OK, slot, first[slot], final.get(slot, first[slot]))
+        if not failed:
+            is_void = next(iter(first.values())).is_void
+            return replace(outcome, judgement=unchecked(verdicts.VOID)) if is_void else outcome
+        group = [self._passes.expected.calls[member] for member in [*self._members(name), name]]
+        if any(member.slots("draw") or member.unshared_draws for member in group):
+            return replace(outcome, judgement=unchecked(verdicts.RANDOM), is_unrepeatable=True)
+        if self._is_spoiled(name):
+            cause = "it is fed NaN or Inf that an earlier layer made on the target."
+            return replace(outcome, judgement=unchecked(cause))
+        judgement = self._explain(name, slot, failed[slot]) if explain else Judgement("wrong")
+        return replace(outcome, judgement=judgement)
+
+    def _passes_tests(self, name: str, slot: Slot, measured: Measurement) -> bool:
+        return measured.within_limits if slot in self._calls[name].grids else is_healthy(measured)
+
+    def _format(self, name: str, slot: Slot) -> NumberFormat:
+        grid = self._calls[name].grids.get(slot)
+        return grid.number_format if grid else self._passes.number_format(name)
+
+    def _measure(self, name: str, slot: Slot, noise: Array | None = None) -> Measurement:
+        expected, actual = self._passes.pair(slot)
+        fmt = self._format(name, slot)
+        found = measure(
+            expected,
+            actual,
+            fmt,
+            noise=None if noise is None else noise * (fmt.step / limits.FORMATS["float32"].step),
+            channel_axis=self._passes.channel_axis(slot, expected.ndim),
+            tolerance=self._tolerance,
+        )
+        is_decision = expected.dtype.kind in "biu" and expected.shape == actual.shape
+        if is_decision and fmt.step > limits.FORMATS["float32"].step and expected.size:
+            # Rounding flips an argmax or a comparison at near ties.
+            limit = self._tolerance * max(limits.CHANNEL_LIMIT * fmt.step, 1 / expected.size)
+            flipped = float(np.mean(expected != actual))
+            return Measurement(expected.size, error=flipped, limit=limit, rms_ratio=flipped / limit)
+        return found
+
+    @functools.cached_property
+    def _noise(self) -> Mapping[Slot, Array]:
+        """In float32, for each slot that fails its first look."""
+        passes, backend = self._passes, self._passes.backend
+        slots = frozenset(
+            slot
+            for name, first in self._first.items()
+            for slot, measured in first.items()
+            if not self._passes_tests(name, slot, measured)
+        )
+
+        def run(change: Callable[[Array], Array]) -> dict[Slot, Array]:
+            subject = passes.subject
+            shaken = replace(
+                subject,
+                inputs={s: backend.changed(value, change) for s, value in subject.inputs.items()},
+                weights={k: backend.changed(value, change) for k, value in subject.weights.items()},
+            )
+            feeds = {s: backend.changed(value, change) for s, value in passes.handed_on.items()}
+            values = self._probe.run(shaken, Plan(slots, feeds)).values
+            return {slot: backend.to_numpy(values[slot]) for slot in slots if slot in values}
+
+        centre = run(lambda values: values)
+        is_tiny = any(value.size < 4 for value in centre.values())
+        jitters = limits.TINY_LAYER_JITTERS if is_tiny else limits.LAYER_JITTERS
+        return measure_noise(run, centre, limits.FORMATS["float32"], jitters)
+
+    def _is_spoiled(self, name: str) -> bool:
+        passes, calls = self._passes, self._passes.expected.calls
+        group = [calls[member] for member in [*self._members(name), name]]
+        slots = [slot for call in group for slot in call.slots("in")]
+        slots += [s for call in group for child in call.children for s in calls[child].slots("out")]
+
+        def nonfinite(values: Mapping[Slot, Array], slot: Slot) -> int:
+            return count_nonfinite(passes.backend.to_numpy(values[slot])) if slot in values else 0
+
+        given = {**passes.expected.values, **passes.handed_on}
+        return any(
+            nonfinite(given, slot) > nonfinite(passes.plain.values, slot)
+            for slot in slots
+            if slot not in self._first[name] or slot.row == name
+        )
+
+    def _explain(self, name: str, slot: Slot, measured: Measurement) -> Judgement:
+        passes, call = self._passes, self._passes.expected.calls[name]
+        expected, actual = passes.pair(slot)
+        fmt, grid = self._format(name, slot), self._calls[name].grids.get(slot)
+        doubt = passes.target.explain(passes.subject, name, call.operation)
+        is_narrow = (grid is not None or fmt.is_half) and self._clears_in_float32(name)
+        if grid and is_narrow and not measured.nonfinite and expected.shape == actual.shape:
+            is_clipped = self._is_clipped(grid, expected, actual, measured)
+            return quantized.beyond_rounding(grid, measured, expected, is_clipped, doubt)
+        members = [passes.expected.calls[member] for member in [*self._members(name), name]]
+        weights = [w for member in members for w in getattr(member.operation, "weights", ())]
+        values = [passes.subject.weights[id(w)] for w in weights if id(w) in passes.subject.weights]
+        largest = largest_finite([passes.backend.to_numpy(value) for value in values])
+        evidence = Evidence(
+            row_type=row_type(call),
+            number_format=fmt,
+            measured=measured,
+            # A file can't be tried in float32, so its weights stay in doubt.
+            clears_in_float32=is_narrow and (not doubt or largest > fmt.largest),
+            largest_weight=largest,
+            nonfinite_counts=(count_nonfinite(expected), count_nonfinite(actual)),
+            shapes=None if expected.shape == actual.shape else (expected.shape, actual.shape),
+            known_difference=doubt,
+        )
+        return verdicts.judge(evidence)
+
+    def _is_clipped(self, grid: Grid, expected: Array, actual: Array, found: Measurement) -> bool:
+        """Whether the ends of its range account for most of the difference."""
+        cut = measure(np.clip(expected, *grid.ends), actual, grid.number_format)
+        return bool(grid.step) and (
+            cut.within_limits or cut.max_abs_error < found.max_abs_error / 4
+        )
+
+    def _clears_in_float32(self, name: str) -> bool:
+        if (wide := self._in_float32) is None:
+            return True
+        rows = [row for row in [*self._members(name), name] if row in wide.rows]
+        return all(wide._look(row, explain=False).judgement.verdict != "wrong" for row in rows)
+
+    @functools.cached_property
+    def _in_float32(self) -> "GroupJudge | None":
+        passes = self._passes
+        if passes.target.takes_feeds or (target := passes.target.in_float32()) is passes.target:
+            return None
+        wide = Passes.of(passes.backend, passes.subject, passes.reference, target, passes.plain)
+        return GroupJudge(wide, self._probe, self._tolerance)
+
+    def _members(self, name: str) -> list[str]:
+        return [member for member, call in self._calls.items() if call.fused_into == name]
+
+    def _with_members(self, name: str, outcome: Outcome) -> Outcome:
+        judgement = outcome.judgement
+        if judgement.verdict not in FAULTS or not (members := self._members(name)):
+            return outcome
+        cause = f"together with {self._listed(members)}, {judgement.cause}"
+        return replace(outcome, judgement=replace(judgement, cause=cause))
+
+    def _listed(self, rows: Collection[str]) -> str:
+        labels = list(map(self._label, rows))
+        if len(labels) > _NAMED_MEMBERS:
+            labels[_NAMED_MEMBERS - 1 :] = [f"{len(labels) - _NAMED_MEMBERS + 1:,} more"]
+        return " and ".join(filter(None, (", ".join(labels[:-1]), labels[-1])))
+
+    def _label(self, name: str) -> str:
+        return name or self._passes.subject.model.name

@@ -1,0 +1,122 @@
+"""Finds what each quantized layer's error alone does to the outputs, and which losses matter."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from kerasdebug.capture.calls import Plan, Slot
+from kerasdebug.checker.outputs import output_slots
+from kerasdebug.checker.passes import Passes
+from kerasdebug.checker.rows import Outcome
+from kerasdebug.diff import limits
+from kerasdebug.diff.measure import relative_error
+from kerasdebug.diff.quantized import lost_channels, too_coarse
+from kerasdebug.diff.records import Array
+from kerasdebug.diff.verdicts import Judgement
+from kerasdebug.progress import progress
+
+
+class Harm:
+    """Adds one row's own error to a pass of the reference, in which all else is exact."""
+
+    def __init__(self, passes: Passes, tolerance: float) -> None:
+        self._passes, self._tolerance = passes, tolerance
+        self._finals = output_slots(passes)
+
+    def weigh(self, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+        """Give quantized rows their harm, and fault those that round away what the outputs need."""
+
+        def size(name: str) -> tuple[bool, float]:
+            outcome = outcomes[name]
+            return outcome.judgement.verdict != "ok", outcome.first.error if outcome.first else 0.0
+
+        if not outcomes:
+            return {}
+        names = sorted(outcomes, key=size, reverse=True)[: limits.WEIGHED_LAYERS]
+        harms: dict[str, float] = {}
+        with progress("weighing quantized layers") as show:
+            for name in names:
+                show(f"{len(harms)} of {len(names)}")
+                slots = self._passes.own.calls[name].grids
+                harms[name] = self._error(self._outputs({s: self._change(s) for s in slots}))
+            usual = float(np.median([harm for harm in harms.values() if harm > 0] or [0]))
+            found = {}
+            for name, outcome in outcomes.items():
+                found[name] = outcome = replace(outcome, harm=harms.get(name, math.nan))
+                if outcome.judgement.verdict == "ok" and (loss := self._loss(name, outcome, usual)):
+                    found[name] = replace(outcome, judgement=loss)
+        return found
+
+    def _loss(self, name: str, outcome: Outcome, usual: float) -> Judgement | None:
+        passes, slot, measured = self._passes, outcome.slot, outcome.first
+        assert slot is not None
+        assert measured is not None
+        grid, (expected, actual) = passes.own.calls[name].grids[slot], passes.pair(slot)
+        if expected.dtype.kind != "f":
+            return None
+        share = self._tolerance * grid.lost_at
+        # Probabilities that nothing computes with are measured against 1.
+        is_answer = any(self._origin(final) == slot for final in self._finals)
+        if is_answer and passes.gives_probabilities(name):
+            return None
+        is_large = measured.size >= limits.MIN_ELEMENTS_FOR_SHARES
+        if is_large and measured.error > share and outcome.harm > limits.MAX_OWN_ERROR:
+            return too_coarse(grid, measured)
+
+        axis = passes.channel_axis(slot, expected.ndim)
+        lost = lost_channels(expected, actual, axis, share)
+        if not lost.any():
+            return None
+        shape = [-1 if at == axis % expected.ndim else 1 for at in range(expected.ndim)]
+        outputs = self._outputs({slot: self._change(slot) * lost.reshape(shape)})
+        limit = self._tolerance * limits.HARM_OF_LOST_CHANNELS
+        # Where every layer's rounding is amplified, that of a few channels is too.
+        if len(self._quantized_rows()) > 2:
+            limit = max(limit, limits.HARM_ABOVE_USUAL * usual)
+        if self._error(outputs) > limit or self._loses_output_channels(outputs, share):
+            return too_coarse(grid, measured, lost)
+        return None
+
+    def _quantized_rows(self) -> list[str]:
+        return [name for name, call in self._passes.own.calls.items() if call.grids]
+
+    def _loses_output_channels(self, outputs: Mapping[Slot, Array], share: float) -> bool:
+        """An output's channels may be unrelated things, such as boxes and scores."""
+        passes = self._passes
+        for slot, actual in outputs.items():
+            origin = self._origin(slot)
+            expected = passes.backend.to_numpy(passes.plain.values[slot])
+            if expected.dtype.kind == "f" and not passes.gives_probabilities(origin.row):
+                axis = passes.channel_axis(origin, expected.ndim)
+                lost = lost_channels(expected, actual, axis, share)
+                if lost.size and lost.mean() >= limits.LOST_OUTPUT_CHANNELS:
+                    return True
+        return False
+
+    def _origin(self, slot: Slot) -> Slot:
+        while source := self._passes.plain.calls[slot.row].sources.get(slot):
+            slot = source
+        return slot
+
+    def _change(self, slot: Slot) -> Array:
+        expected, actual = self._passes.pair(slot)
+        if expected.shape != actual.shape or expected.dtype.kind != "f":
+            return np.zeros(expected.shape, expected.dtype)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.asarray(np.nan_to_num(actual - expected, posinf=0, neginf=0))
+
+    def _outputs(self, changes: Mapping[Slot, Array]) -> dict[Slot, Array]:
+        passes, to_numpy = self._passes, self._passes.backend.to_numpy
+        plain = passes.plain.values
+        feeds = {s: to_numpy(plain[s]) + change for s, change in changes.items() if change.any()}
+        if feeds:
+            plan = Plan(frozenset(self._finals), passes.with_masks_and_draws(feeds))
+            plain = {**passes.reference.run(passes.subject, plan).values, **feeds}
+        return {slot: to_numpy(plain[slot]) for slot in self._finals}
+
+    def _error(self, outputs: Mapping[Slot, Array]) -> float:
+        to_numpy, plain = self._passes.backend.to_numpy, self._passes.plain.values
+        errors = (relative_error(to_numpy(plain[slot]), x) for slot, x in outputs.items())
+        return max(errors, default=math.nan)

@@ -1,0 +1,108 @@
+"""Measures a quantized layer in its steps, and names what went wrong with it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerasdebug.diff import limits
+from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.measure import Measurement
+from kerasdebug.diff.records import Array
+from kerasdebug.diff.verdicts import Judgement, as_number, as_share
+
+_KEEP_FLOAT = "or leave it unquantized"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How a layer's output was quantized.
+
+    Attributes:
+        name: The coarsest format of its weights and arithmetic, from `limits.QUANTIZED`.
+        step: The distance between the values that the output can take. Zero if it is a float.
+        ends: The least and the greatest of these.
+        roundings: How many operators round on the way from its inputs.
+    """
+
+    name: str
+    step: float = 0.0
+    ends: tuple[float, float] = (-math.inf, math.inf)
+    roundings: int = 1
+
+    @property
+    def number_format(self) -> NumberFormat:
+        base, growth = limits.QUANTIZED[self.name], math.sqrt(self.roundings)
+        floor = base.floor + growth * self.step / 2
+        return NumberFormat(self.name, growth * base.step, floor, base.largest)
+
+    @property
+    def lost_at(self) -> float:
+        """The relative error at which a tensor or a channel has lost its signal."""
+        return max(limits.LOST_SIGNAL, limits.CHANNEL_LIMIT * limits.QUANTIZED[self.name].step)
+
+
+def lost_channels(reference: Array, target: Array, axis: int, share: float) -> Array:
+    """Which channels are off by more than `share` of their own size.
+
+    One that is seldom active, as some are behind a ReLU, has no size to speak of.
+    """
+    if reference.ndim < 2 or reference.shape != target.shape or not reference.size:
+        return np.zeros(0, bool)
+    ours, theirs = (
+        np.moveaxis(side, axis, -1).reshape(-1, side.shape[axis]).astype(np.float64)
+        for side in (reference, target)
+    )
+    active = np.count_nonzero(ours, axis=0)
+    is_active = active >= max(limits.MIN_ACTIVE_VALUES, limits.MIN_ACTIVE_SHARE * len(ours))
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors, sizes = np.sum(np.square(theirs - ours), axis=0), np.sum(np.square(ours), axis=0)
+    result: Array = is_active & (errors > share**2 * sizes)
+    return result
+
+
+def too_coarse(grid: Grid, measured: Measurement, lost: Array | None = None) -> Judgement:
+    """Rounding explains the difference, but leaves too little of the tensor or of some channels."""
+    symptom = f"loses its signal in {grid.name}"
+    what = f"rounding moves its output by {as_share(measured.error)}"
+    if lost is not None:
+        symptom = f"loses channels in {grid.name}"
+        what = f"rounding wipes out {np.count_nonzero(lost):,} of its {len(lost):,} channels"
+    if grid.step and (lost is not None or _steps(grid, measured) <= 1):
+        low, high = map(as_number, grid.ends)
+        cause = (
+            f"{what}, since one step of {as_number(grid.step)} must cover all of {low} to {high}; "
+            f"bring the values that share this scale to one range, {_KEEP_FLOAT}."
+        )
+    else:
+        cause = f"{what}; centre its inputs and even out their ranges, {_KEEP_FLOAT}."
+    return Judgement("precision", symptom, cause)
+
+
+def beyond_rounding(
+    grid: Grid, measured: Measurement, reference: Array, is_clipped: bool, doubt: str | None
+) -> Judgement:
+    """The difference is more than a well-used grid gives. `doubt` is another possible cause."""
+    if is_clipped:
+        (low, high), least, most = grid.ends, np.nanmin(reference), np.nanmax(reference)
+        cause = (
+            f"its outputs span {as_number(least)} to {as_number(most)}, but are cut off at "
+            f"{as_number(low)} and {as_number(high)}; calibrate on data like this batch."
+        )
+        return Judgement("precision", f"is clipped in {grid.name}", cause)
+    what = f"its output is {as_share(measured.error)} off"
+    what += f" ({_steps(grid, measured):,.1f} steps)" if grid.step else ""
+    if measured.rms_ratio <= 1 and measured.scale_ratio <= 1:
+        where = "a channel" if measured.channel_ratio > 1 else "an element"
+        what = f"{where} of its output is up to {as_number(measured.max_abs_error)} off"
+    what += f", {measured.ratio:,.1f} times the limit for {grid.name}"
+    outliers = "look for an outlier in its weights or inputs, which stretches their scale"
+    if doubt:
+        return Judgement("wrong", "computes something else", f"{what}; {doubt}, then {outliers}.")
+    return Judgement(
+        "precision", f"loses precision in {grid.name}", f"{what}; {outliers}, {_KEEP_FLOAT}."
+    )
+
+
+def _steps(grid: Grid, measured: Measurement) -> float:
+    return measured.error * measured.reference_rms / grid.step

@@ -1,0 +1,1 @@
+"""LiteRT and ONNX Runtime, which run a converted model."""

@@ -1,0 +1,123 @@
+"""Converts a subject for a runtime word, from the subject's weights, and leaves the model alone."""
+
+import re
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.calls import Call, Plan, Slot, Tensor
+from kerasdebug.capture.subject import Subject
+from kerasdebug.diff.records import Array
+from kerasdebug.errors import UsageError, brief
+from kerasdebug.structure.extras import import_extra
+from kerasdebug.targets.protocol import Target
+
+Function = Callable[..., list[Tensor]]
+
+# What Keras's exporters need on the other backends: a module, and the package that has it.
+_EXPORTERS = {
+    ("jax", "onnx"): ("jax2onnx", "jax2onnx"),
+    ("torch", "onnx"): ("torch.onnx", "torch"),
+    ("torch", "litert"): ("litert_torch", "litert-torch"),
+}
+_REASONS = (
+    r"No Op registered for \w+",
+    r"'tf\.\w+' op [^\n]+",
+    r"error: (?:loc\(.*?\): )?([^\n]+)",
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : ([^\n]+)",
+)
+
+
+def require_exporter(backend: Backend, word: str) -> None:
+    if backend.name == "tensorflow":
+        if word == "onnx":
+            import_extra("tf2onnx", "onnx")
+        return
+    elsewhere = "Run with KERAS_BACKEND=tensorflow, or pass the path of an exported file."
+    if (backend.name, word) not in _EXPORTERS:
+        raise UsageError(f"Keras can't export to it from {backend.name}. {elsewhere}")
+    module, package = _EXPORTERS[backend.name, word]
+    try:
+        __import__(module)
+    except ImportError as error:
+        raise UsageError(
+            f"Keras needs {package} to export to it from {backend.name}: pip install {package}. "
+            f"Or else: {elsewhere}"
+        ) from error
+
+
+def export(
+    backend: Backend,
+    probe: Target,
+    subject: Subject,
+    word: str,
+    inputs: Mapping[Slot, Array],
+    outputs: Sequence[Slot],
+) -> bytes:
+    """The model for this batch's shapes. `litert:int8` is calibrated on the batch."""
+    constants = {key: backend.to_numpy(value) for key, value in subject.weights.items()}
+    others = {slot: backend.to_numpy(value) for slot, value in subject.inputs.items()}
+
+    def serve(*tensors: Tensor) -> list[Tensor]:
+        given = {**others, **dict(zip(inputs, tensors, strict=True))}
+        frozen = replace(subject, inputs=given, weights=constants)
+        values = probe.run(frozen, Plan(frozenset(outputs))).values
+        return [values[slot] for slot in outputs]
+
+    convert = _with_tensorflow if backend.name == "tensorflow" else _with_keras
+    return convert(serve, list(inputs.values()), word)
+
+
+def _with_tensorflow(serve: Function, batch: list[Array], word: str) -> bytes:
+    """What `model.export` does, which has no LiteRT format in older Keras."""
+    import tensorflow as tf
+
+    names = [f"input_{at}" for at in range(len(batch))]
+    specs = [tf.TensorSpec(x.shape, x.dtype, name) for x, name in zip(batch, names, strict=True)]
+    function = tf.function(serve, input_signature=specs, autograph=False)
+    if word == "onnx":
+        model, _ = import_extra("tf2onnx", "onnx").convert.from_function(function, specs)
+        return bytes(model.SerializeToString())
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [function.get_concrete_function()], tf.Module()
+    )
+    if word != "litert":
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if word == "litert:float16":
+        converter.target_spec.supported_types = [tf.float16]
+    if word == "litert:int8":
+        converter.representative_dataset = lambda: [dict(zip(names, batch, strict=True))]
+    return bytes(converter.convert())
+
+
+def _with_keras(serve: Function, batch: list[Array], word: str) -> bytes:
+    class Served(keras.Model):
+        def call(self, inputs: Any) -> list[Tensor]:
+            return serve(*inputs)
+
+    model = Served(name="model", dtype="float32", autocast=False)
+    model([keras.ops.convert_to_tensor(x) for x in batch])
+    signature = [[keras.InputSpec(shape=x.shape, dtype=x.dtype.name) for x in batch]]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx" if word == "onnx" else "model.tflite")
+        model.export(str(path), format=word, verbose=False, input_signature=signature)
+        return path.read_bytes()
+
+
+def refusal(error: Exception, calls: Mapping[str, Call]) -> str:
+    """A converter's or a runtime's reason in a few words, with the layer that its text names."""
+    text = str(error)
+    found = next(filter(None, (re.search(pattern, text) for pattern in _REASONS)), None)
+    reason = found[found.lastindex or 0][:200].rstrip(" .") if found else brief(error)
+    # Operations are named by the path of their layer.
+    mentions = [
+        (mention.start(), -len(name), name)
+        for name in filter(None, calls)
+        if (mention := re.search(rf"(?<![\w.-]){re.escape(name)}(_\d+)?/", text))
+    ]
+    return f"in layer {min(mentions)[2]!r}, {reason}" if mentions else reason

@@ -1,0 +1,145 @@
+"""Runs an `.onnx` model in ONNX Runtime."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kerasdebug.diff.records import Array
+from kerasdebug.structure.extras import import_extra
+from kerasdebug.structure.nodes import sources_first
+from kerasdebug.structure.onnx_graph import _bodies, _dtype, _needs, _output
+from kerasdebug.targets.runtimes.program import Node, Port, Program, Scale, coarsest, precision_of
+
+_ONLY_FATAL = 4
+
+
+def libraries() -> tuple[Any, Any]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    onnx, runtime = import_extra("onnx", "onnx"), import_extra("onnxruntime", "onnx")
+    runtime.disable_telemetry_events()  # Someone else may have imported it first.
+    return onnx, runtime
+
+
+class OnnxProgram(Program):
+    """`source` is the model's bytes, or its path, beside which its weights may lie."""
+
+    runtime = "onnx"
+    is_channels_first = True
+
+    def __init__(self, source: bytes | str) -> None:
+        self._onnx, self._library = libraries()
+        self.versions = {"onnxruntime": self._library.__version__}
+        self._untouched = self._session(source)
+        self.kernels = ", ".join(self._untouched.get_providers())
+        load = self._onnx.load_from_string if isinstance(source, bytes) else self._onnx.load
+        self._model = load(source)
+        graph = self._model.graph
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+                self._stored[node.output[0]] = node.attribute[0].t
+        given = [x for x in graph.input if x.name not in self._stored]
+        self._names: list[str] = [x.name for x in given]
+        self.nodes = [Node() for _ in given]
+        self.inputs = [_port(x, node) for node, x in enumerate(given)]
+        self._read_operators(list(graph.node))
+        for name in {x.name for x in graph.output}.difference(self._names):  # A constant.
+            self._names.append(name)
+            self.nodes.append(Node())
+        self.outputs = [self._names.index(x.name) for x in graph.output]
+        self._watching: tuple[list[int], Any] = ([], self._untouched)
+
+    def _session(self, source: bytes | str) -> Any:
+        options = self._library.SessionOptions()
+        options.log_severity_level = _ONLY_FATAL
+        # Idle threads would otherwise take the cores from the reference.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Azure's provider calls other hosts.
+        providers = [p for p in self._library.get_available_providers() if "Azure" not in p]
+        return self._library.InferenceSession(source, options, providers=providers)
+
+    def _read_operators(self, operators: list[Any]) -> None:
+        places = {name: node for node, name in enumerate(self._names)}
+        constants = {
+            name: (precision_of(_dtype(tensor.data_type)), tuple(tensor.dims))
+            for name, tensor in self._stored.items()
+        }
+        needs = [list(_needs(operator)) for operator in operators]
+        makers = {name: at for at, operator in enumerate(operators) for name in operator.output}
+        readers = defaultdict(set)
+        for at in sources_first(
+            range(len(operators)), lambda at: (makers[name] for name in needs[at] if name in makers)
+        ):
+            operator = operators[at]
+            sources = tuple(places[name] for name in needs[at] if name in places)
+            read = [constants[name] for name in needs[at] if name in constants]
+            precision = coarsest([*(each for each, _ in read), *_precisions_of(operator)])
+            scales = self._scales(operator)
+            for name in needs[at]:
+                readers[name].add(operator.op_type)
+                if name in places and name in scales and operator.op_type != "QuantizeLinear":
+                    self.nodes[places[name]] = replace(self.nodes[places[name]], scale=scales[name])
+            if not sources or operator.op_type in ("Shape", "Size"):
+                shape = read[0][1] if read and not sources else ()
+                for name in operator.output:
+                    constants.setdefault(name, (precision, shape))
+                continue
+            weights = tuple(math.prod(shape) for _, shape in read if len(shape) > 1)
+            scale = scales.get(operator.input[0]) if "uantizeLinear" in operator.op_type else None
+            for name in filter(None, operator.output):
+                places[name] = len(self.nodes)
+                self._names.append(name)
+                self.nodes.append(Node(sources, precision, weights, scale))
+        for name, node in places.items():
+            if readers[name] == {"QuantizeLinear"}:
+                self.nodes[node] = replace(self.nodes[node], is_hidden=True)
+
+    def _scales(self, operator: Any) -> dict[str, Scale]:
+        """Quantized operators list a tensor, its step and its zero in a row."""
+        found, names = {}, list(operator.input)
+        for name, *parts in zip(names, names[1:], names[2:], strict=False):
+            stored = [self._stored.get(part) for part in parts]
+            if all(tensor is not None and math.prod(tensor.dims) == 1 for tensor in stored):
+                step, zero = map(self._onnx.numpy_helper.to_array, stored)
+                if step.dtype.kind == "f" and zero.dtype.kind in "iu" and zero.itemsize <= 2:
+                    found[name] = Scale(step.item(), zero.item(), zero.dtype.name)
+        return found
+
+    def _run(self, inputs: Sequence[Array], watched: Collection[int]) -> dict[int, Array]:
+        if watched and self._watching[0] != list(watched):
+            outputs = self._model.graph.output
+            outputs.extend(self._onnx.ValueInfoProto(name=self._names[node]) for node in watched)
+            try:
+                self._watching = list(watched), self._session(self._model.SerializeToString())
+            finally:
+                del outputs[len(self.outputs) :]
+        session = self._watching[1] if watched else self._untouched
+        nodes = [*self.outputs, *watched]
+        feeds = {port.name: value for port, value in zip(self.inputs, inputs, strict=True)}
+        values = session.run([self._names[node] for node in nodes], feeds)
+        return {n: v for n, v in zip(nodes, values, strict=True) if isinstance(v, np.ndarray)}
+
+
+def _precisions_of(operator: Any) -> list[str]:
+    """What its kind, its attributes and its bodies tell."""
+    kind = operator.op_type
+    found = ["int8"] if "uantize" in kind or "QLinear" in kind else []
+    found += ["int4"] if kind == "MatMulNBits" else []
+    for attribute in operator.attribute:
+        if attribute.name == "to" and _dtype(attribute.i) == "float16":
+            found.append("float16")
+        for body in _bodies(attribute):
+            found += [precision_of(_dtype(tensor.data_type)) for tensor in body.initializer]
+            found += [each for inner in body.node for each in _precisions_of(inner)]
+    return found
+
+
+def _port(given: Any, node: int) -> Port:
+    output = _output(given.type)
+    sizes = output.shape and tuple(size if isinstance(size, int) else None for size in output.shape)
+    return Port(given.name, sizes, output.dtype, node)

@@ -1,0 +1,55 @@
+"""Tells what a converted model did in terms of the Keras model's rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kerasdebug.capture.calls import Call, Slot
+from kerasdebug.diff import limits
+from kerasdebug.diff.quantized import Grid
+from kerasdebug.targets.runtimes.anchors import Anchors
+
+
+def converted_calls(calls: Mapping[str, Call], anchors: Anchors) -> dict[str, Call]:
+    """The calls, each with its precision there, or with the row that answers for it."""
+    points = anchors.graphs.points
+    answers: dict[Slot, str] = {}
+    paired: dict[str, list[Slot]] = {name: [] for name in calls}
+    for end in sorted(anchors.views, key=anchors.graphs.order.__getitem__):
+        paired[points.owner(end)].append(end)
+        for point in anchors.points_before(end):
+            answers.setdefault(point, points.owner(end))
+
+    converted = {}
+    for name, call in calls.items():
+        origins = [points.origin(slot) for slot in call.slots("out")]
+        unseen = [answers[point] for point in origins if point in answers]
+        is_fused = unseen and not paired[name] and not (call.is_graph and call.children)
+        precisions = {point: anchors.precision(point) for point in paired[name]}
+        grids = {
+            point: _grid(anchors, point, precision)
+            for point, precision in precisions.items()
+            if precision in limits.QUANTIZED
+        }
+        stored = {point: each for point, each in precisions.items() if each != "float32"}
+        converted[name] = replace(
+            call,
+            dtypes={slot: stored.get(slot, dtype) for slot, dtype in call.dtypes.items()},
+            compute_dtype="float16" if "float16" in stored.values() else call.compute_dtype,
+            fused_into=unseen[0] if is_fused else None,
+            grids=grids,
+        )
+    return converted
+
+
+def _grid(anchors: Anchors, point: Slot, precision: str) -> Grid:
+    nodes, end = anchors.graphs.nodes, anchors.views[point].node
+    rounding = [
+        node
+        for node in (nodes[at] for at in [*anchors.nodes_before(point), end])
+        # One that keeps its input's scale only moves values about.
+        if node.precision in limits.QUANTIZED
+        and (node.weights or any(nodes[source].scale != node.scale for source in node.sources))
+    ]
+    grid = Grid(precision, roundings=max(1, len(rounding)))
+    scale = nodes[end].scale
+    return replace(grid, step=scale.step, ends=scale.ends) if scale else grid

@@ -1,0 +1,223 @@
+"""A runtime word or a converted model's file, as one side of a comparison."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.calls import Call, Plan, Slot, Trace
+from kerasdebug.capture.structure import structure_of
+from kerasdebug.capture.subject import Subject
+from kerasdebug.diff.records import Array, Side
+from kerasdebug.errors import UsageError
+from kerasdebug.progress import progress
+from kerasdebug.targets.hardware import processor_name
+from kerasdebug.targets.protocol import Target
+from kerasdebug.targets.runtimes import litert, onnx
+from kerasdebug.targets.runtimes.anchors import Anchors, Graphs
+from kerasdebug.targets.runtimes.export import export, refusal, require_exporter
+from kerasdebug.targets.runtimes.likeness import Tensors, View, arranged
+from kerasdebug.targets.runtimes.matching import match
+from kerasdebug.targets.runtimes.points import Points
+from kerasdebug.targets.runtimes.ports import arrangements, pair_outputs, run_batch
+from kerasdebug.targets.runtimes.program import Program, coarsest
+from kerasdebug.targets.runtimes.quiet import quiet
+from kerasdebug.targets.runtimes.rows import converted_calls
+from kerasdebug.targets.words import RUNTIMES
+from kerasdebug.version import __version__
+
+_TITLES = {"litert": "LiteRT", "onnx": "ONNX Runtime"}
+
+
+@dataclass(frozen=True)
+class _Converted:
+    """One subject on the runtime: its run with every tensor watched, and with none."""
+
+    subject: Subject
+    program: Program
+    inputs: Sequence[Array]
+    calls: Mapping[str, Call]
+    views: Mapping[Slot, View]
+    watched: Mapping[int, Array]
+    untouched: Mapping[int, Array]
+
+
+class RuntimeTarget(Target):
+    """Runs the whole converted model, and reads the tensors that stand for Keras layers.
+
+    Args:
+        backend: The running backend.
+        model: The Keras model.
+        engine: A runtime word, for which each subject is exported anew, or a file's path.
+        probe: The model in local eager float32.
+    """
+
+    takes_feeds = False
+
+    def __init__(self, backend: Backend, model: Any, engine: str, probe: Target) -> None:
+        self._backend, self._model, self._engine, self._probe = backend, model, engine, probe
+        self._file = None if engine in RUNTIMES else Path(engine)
+        self._runtime = "onnx" if engine.lower().endswith("onnx") else "litert"
+        self._program: Program | None = None
+        self._last: _Converted | None = None
+        try:
+            with quiet():
+                (onnx if self._runtime == "onnx" else litert).libraries()
+                if self._file is None:
+                    require_exporter(backend, engine)
+        except UsageError as error:
+            raise UsageError(f"target={engine!r} can't be used: {error}") from error
+        if self._file is not None:
+            with self._explained(f"{_TITLES[self._runtime]} doesn't load {engine}", {}):
+                self._program = self._load(engine if self._runtime == "onnx" else self._file)
+
+    @property
+    def side(self) -> Side:
+        details, versions = [], {"keras": keras.__version__, "kerasdebug": __version__}
+        if program := self._program:
+            precision = coarsest(node.precision for node in program.nodes)
+            if self._file is not None:
+                details += [self._file.name, precision]
+            elif ":" in self._engine and precision == "float32":
+                details.append("the converter left it all in float32")
+            details.append(program.kernels)
+            versions = program.versions | versions
+        words = self._runtime if self._file else self._engine
+        return Side(words, ", ".join(filter(None, details)), processor_name(), versions)
+
+    @property
+    def is_eager(self) -> bool:
+        return False
+
+    def in_float32(self) -> "RuntimeTarget":
+        if self._file is not None or self._engine == self._runtime:
+            return self
+        return RuntimeTarget(self._backend, self._model, self._runtime, self._probe)
+
+    def explain(self, subject: Subject, row: str, operation: object) -> str | None:
+        if self._file is None or self._last is None:
+            return None
+        group = [call for call in self._last.calls.values() if row in (call.name, call.fused_into)]
+        if any(getattr(call.operation, "weights", None) for call in group):
+            return f"check that {self._file.name} was exported from these weights"
+        return None
+
+    def run(self, subject: Subject, plan: Plan) -> Trace:
+        if self._last is None or self._last.subject is not subject:
+            self._last = None
+            self._last = self._convert(subject)
+        last, record = self._last, plan.record
+        views = {s: view for s, view in last.views.items() if record is None or s in record}
+        nodes = {view.node for view in views.values()}
+        wanted = {view.node for slot, view in last.views.items() if slot.role == "out"}
+        if record is not None and nodes <= last.untouched.keys():
+            found = last.untouched
+        elif nodes >= wanted:
+            found = last.watched
+        else:
+            with quiet():
+                found = run_batch(last.program, last.inputs, sorted(nodes))
+        values = {
+            slot: arranged(found[view.node], view, _shape(last.calls[slot.row], slot))
+            for slot, view in views.items()
+        }
+        return Trace(last.calls, values)
+
+    def close(self) -> None:
+        self._last = None
+
+    def _convert(self, subject: Subject) -> _Converted:
+        backend, trace = self._backend, self._probe.run(subject, Plan())
+        calls, points = trace.calls, Points(trace)
+        batch = {slot: backend.to_numpy(trace.values[slot]) for slot in points.inputs}
+        finals = [slot for entry in subject.entries for slot in calls[entry.name].slots("out")]
+        expected = [backend.to_numpy(trace.values[slot]) for slot in finals]
+        title, name = _TITLES[self._runtime], subject.model.name
+        if self._file is None:
+            with progress(f"exporting to {self._engine}"):
+                with self._explained(f"{name!r} doesn't convert to {self._engine}", calls):
+                    content = export(backend, self._probe, subject, self._engine, batch, finals)
+                with self._explained(f"{title} doesn't load the converted {name!r}", calls):
+                    self._program = self._load(content)
+            names = [f"input_{at}" for at in range(len(batch))]
+        else:
+            names = [node.name for node in structure_of(trace).nodes if node.is_input]
+        program, what = self._program, self._file or f"the converted {name!r}"
+        assert program is not None
+
+        with progress(f"matching layers with {self._runtime} tensors") as show:
+            with self._explained(f"{title} can't run {what} in place of {name!r}", calls):
+                ways = arrangements(program, names, list(batch.values()))
+                inputs, untouched, outputs = pair_outputs(program, ways, expected)
+                watched = run_batch(program, inputs, program.visible)
+            anchors = match(
+                self._graphs(subject, trace, points, Tensors(watched, program.is_channels_first)),
+                {
+                    origin: view
+                    for origin, view in zip(map(points.origin, finals), outputs, strict=True)
+                    if origin in points.comparable
+                },
+                show,
+            )
+        if self._file is not None:
+            self._require_same_model(anchors, len(finals))
+        views = {
+            slot: anchors.views[points.origin(slot)]
+            for call in calls.values()
+            for slot in (*call.slots("in"), *call.slots("out"))
+            if points.origin(slot) in anchors.views
+            and (slot.role == "out" or slot in anchors.views)
+        }
+        views |= dict(zip(finals, outputs, strict=True))
+        watched = {view.node: watched[view.node] for view in views.values()}
+        rows = converted_calls(calls, anchors)
+        return _Converted(subject, program, inputs, rows, views, watched, untouched)
+
+    def _graphs(self, subject: Subject, trace: Trace, points: Points, tensors: Tensors) -> Graphs:
+        to_numpy, record = self._backend.to_numpy, frozenset(points.comparable)
+        masks = {slot: value for slot, value in trace.values.items() if "mask" in slot.role}
+
+        def run(feeds: Mapping[Slot, Array]) -> dict[Slot, Array]:
+            values = self._probe.run(subject, Plan(record, {**masks, **feeds})).values
+            return {slot: to_numpy(values[slot]) for slot in points.comparable}
+
+        assert self._program is not None
+        plain = {slot: to_numpy(trace.values[slot]) for slot in points.comparable}
+        return Graphs(points, self._program, tensors, plain, run)
+
+    def _require_same_model(self, anchors: Anchors, outputs: int) -> None:
+        """Nothing agrees and the weights have other sizes: no layer could be blamed for that."""
+        agree = [point for point in anchors.views if anchors.error(point) <= anchors.limit(point)]
+        kernels = list(anchors.graphs.points.kernels.values())
+        stored = {size for node in anchors.graphs.nodes for size in node.weights}
+        missing = sum(size not in stored for size in kernels)
+        if not agree and len(anchors.views) <= outputs and 2 * missing > len(kernels):
+            raise UsageError(
+                f"{self._file} holds another model than {self._model.name!r}: none of its tensors "
+                "agrees with a layer, and its weights have other sizes. See both with "
+                "kerasdebug.describe, or export the model again."
+            )
+
+    def _load(self, source: bytes | str | Path) -> Program:
+        content = source.read_bytes() if isinstance(source, Path) else source
+        if isinstance(content, bytes) and self._runtime == "litert":
+            return litert.LiteRTProgram(content)
+        return onnx.OnnxProgram(content)
+
+    @contextlib.contextmanager
+    def _explained(self, failure: str, calls: Mapping[str, Call]) -> Iterator[None]:
+        try:
+            with quiet():
+                yield
+        except Exception as error:
+            reason = str(error) if isinstance(error, UsageError) else refusal(error, calls)
+            # The converter's own text runs to pages. It stays within reach as `__context__`.
+            raise UsageError(f"{failure}: {reason}.") from None
+
+
+def _shape(call: Call, slot: Slot) -> tuple[int, ...]:
+    return tuple(size or 0 for size in call.shapes[slot])
