@@ -16,6 +16,7 @@ from kerasdebug.targets.local import Setup
 from kerasdebug.targets.worker.messages import Description, Job, Parcel, Settings, Token, Way
 from kerasdebug.targets.worker.packing import pack
 from kerasdebug.targets.worker.process import Process
+from kerasdebug.targets.worker.remaking import reproduced
 from kerasdebug.targets.worker.shelf import Shelf
 
 
@@ -95,7 +96,9 @@ class Link:
         self._known, self._guide, self._subject = {}, None, lambda: None
         if self._loaded != (settings, packed.data):
             self._loaded = None
-            self._process.ask("load", settings, packed.data)
+            doubts = self._process.ask("load", settings, packed.data).items()
+            certain = {at: reproduced(self._backend, packed.objects[at], x) for at, x in doubts}
+            self._process.ask("adopt", certain)
             self._loaded = settings, packed.data
         self.objects = packed.objects
         self._known = {id(each): position for position, each in enumerate(self.objects)}

@@ -84,8 +84,9 @@ def _end_with(parent: int) -> None:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def watch() -> None:
+        first = os.getppid()  # The parent, or a launcher between us.
         with contextlib.suppress(OSError):
-            while os.getppid() != 1 or parent == 1:
+            while os.getppid() == first:
                 os.kill(parent, 0)
                 time.sleep(0.5)
         os._exit(0)

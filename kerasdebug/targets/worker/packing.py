@@ -5,14 +5,11 @@ set after it was made would be gone. So each layer is pickled as it stands, less
 its backend, and the worker puts its own backend's bookkeeping in that place.
 """
 
-import contextlib
 import io
 import sys
-import sysconfig
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -22,6 +19,7 @@ from kerasdebug.capture.backend import Backend, dtype_of
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.targets.worker import unpacking
 from kerasdebug.targets.worker.foreign import library_of
+from kerasdebug.targets.worker.own_code import own_code_by_value
 from kerasdebug.targets.worker.unpacking import Unsent
 
 _HOLLOW = (keras.Operation, keras.metrics.Metric, keras.losses.Loss)
@@ -57,7 +55,7 @@ def pack(backend: Backend, value: Any, known: Mapping[int, int]) -> Packed:
 
     `known` has the positions, by `id`, of the objects that the worker has already.
     """
-    with _own_code_by_value():
+    with own_code_by_value():
         try:
             return _Packer(backend, known).pack(value)
         except Exception:
@@ -127,7 +125,7 @@ class _Packer(cloudpickle.Pickler):
     def _state_of(self, owner: Any) -> dict[str, Any]:
         if isinstance(owner, keras.Variable):
             return {name: getattr(owner, name) for name in ("_autocast", "_path")}
-        state = _attributes(owner)
+        state = attributes_of(owner)
         for name, value in state.items() if self._is_careful else ():
             if reason := self._refusal(value):
                 state[name] = Unsent(f"its attribute {name!r} can't be sent there ({reason})")
@@ -150,7 +148,8 @@ class _Shallow(_Packer):
         return object, ()
 
 
-def _attributes(owner: Any) -> dict[str, Any]:
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """What a layer, a metric or a loss holds, less what belongs to its backend or to `fit`."""
     state = dict(vars(owner))
     torch = sys.modules.get("torch")
     if torch and isinstance(owner, torch.nn.Module):
@@ -161,31 +160,3 @@ def _attributes(owner: Any) -> dict[str, Any]:
     names = _BOOKKEEPING | _TRAINER if is_model else _BOOKKEEPING
     prefixes = _BOOKKEEPING_PREFIXES + (_TRAINER_PREFIXES if is_model else ())
     return {k: v for k, v in state.items() if k not in names and not k.startswith(prefixes)}
-
-
-@contextlib.contextmanager
-def _own_code_by_value() -> Iterator[None]:
-    """Send the user's own modules along: importing one again might train, or write files."""
-    registered = cloudpickle.list_registry_pickle_by_value()
-    with contextlib.ExitStack() as undo:
-        for name, module in sys.modules.copy().items():
-            is_top = "." not in name or name.rpartition(".")[0] not in sys.modules
-            if is_top and name not in registered and _is_own_code(name, module):
-                cloudpickle.register_pickle_by_value(module)
-                undo.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
-
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_LIBRARIES = ("kerasdebug", "keras", "tensorflow", "jax", "jaxlib", "torch", "numpy", "cloudpickle")
-
-
-def _is_own_code(name: str, module: Any) -> bool:
-    if type(module) is not ModuleType or module.__name__ != name or name in _LIBRARIES:
-        return False
-    # A folder without an __init__.py has no file.
-    place = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), "")
-    is_installed = "site-packages" in place or "dist-packages" in place
-    is_source = place.endswith(".py") or (place and not vars(module).get("__file__"))
-    is_standard = name in sys.stdlib_module_names and place.startswith(_STANDARD_LIBRARY)
-    return bool(is_source) and not is_installed and not is_standard

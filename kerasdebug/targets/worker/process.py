@@ -99,7 +99,7 @@ class Process:
     def _wait(self, exchange: Callable[[], Any], what: str, limit: float, quiet: float) -> Any:
         """In a thread, since a pipe has no time limit, and on Windows doesn't heed Ctrl-C."""
         replies: list[Any] = []
-        done = threading.Event()
+        done, logged = threading.Event(), os.fstat(self._log.fileno()).st_size
 
         def run() -> None:
             try:
@@ -123,20 +123,20 @@ class Process:
                         show = show or shown.enter_context(progress(what))
                         show(f"{waited:.0f} s")
             if not (done.wait(_TICK) and replies):
-                raise SideLost(f"the {self._engine} worker {self._ending()}")
+                raise SideLost(f"the {self._engine} worker {self._ending(logged)}")
         except BaseException:
             self.stop()  # Its next answer would be to the wrong question.
             raise
         return replies[0]
 
-    def _ending(self) -> str:
+    def _ending(self, logged: int) -> str:
+        """How it ended, and the last thing that it wrote after the first `logged` bytes."""
         try:
             code = self._child.wait(5)
         except subprocess.TimeoutExpired:
             return "broke off its answer"
-        how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-        how += f" ({signal.strsignal(-code)})" if code < 0 else ""
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
+        how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+        self._log.seek(max(logged, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return f"{how}; the last line of its log is: {lines[-1].strip()}" if lines else how
 

@@ -25,6 +25,7 @@ from kerasdebug.targets.worker.messages import (
     Token,
     Way,
 )
+from kerasdebug.targets.worker.remaking import differing
 from kerasdebug.targets.worker.unpacking import unpack
 
 
@@ -37,23 +38,31 @@ class Server:
         self.out_of_memory = self._backend.out_of_memory
         self._model: Any = None
         self._objects: list[Any] = []
+        self._remade: list[dict[str, Any]] = []
         self._targets: dict[Setup, LocalTarget] = {}
         self._guide: Mapping[str, Call] = {}
         self._arrays: dict[Token, tuple[Array, str]] = {}
         # Only weights stay on a device between passes: a row's replay is given all of them.
         self._weights: dict[tuple[Token, str], Tensor] = {}
 
-    def load(self, settings: Settings, data: bytes) -> None:
+    def load(self, settings: Settings, data: bytes) -> dict[int, list[str]]:
+        """Give the attributes that come out differently here, by their layer's position."""
         settings.apply()
         self._model, self._objects, self._targets = None, [], {}
         try:
-            with self._backend.on_device("cpu:0"):
-                (self._model, *_), self._objects = unpack(data)
+            (self._model, *_), self._objects = unpack(data)
         except Exception as error:
             raise UsageError(
                 f"The model can't be copied to {self._backend.name} ({brief(error)}). The "
                 "installed packages that its layers use must import on that backend."
             ) from error
+        self._remade = [differing(self._backend, each) for each in self._objects]
+        return {at: list(remade) for at, remade in enumerate(self._remade) if remade}
+
+    def adopt(self, attributes: Mapping[int, list[str]]) -> None:
+        """Let these of the attributes that `load` gave have this backend's values."""
+        for at, names in attributes.items():
+            vars(self._objects[at]).update({name: self._remade[at][name] for name in names})
 
     def describe(self, way: bytes) -> Description:
         target = self._target(unpack(way, self._objects)[0])

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import keras
 
+from kerasdebug.capture.backend import load_backend
 from kerasdebug.diff.records import Array
 
 # Keras wraps these for each layer, in closures over that layer.
@@ -57,8 +58,9 @@ def hollow(kind: type, ancestry: list[tuple[type, tuple[type, ...]]]) -> Any:
 
 
 def variable(shape: tuple[int, ...], dtype: str, trainable: bool, name: str) -> Any:
-    """Its value comes with each pass."""
-    return keras.Variable("zeros", shape, dtype, trainable, name=name)
+    """Its value comes with each pass, so these zeros stay off the GPU."""
+    with load_backend().on_device("cpu:0"):
+        return keras.Variable("zeros", shape, dtype, trainable, name=name)
 
 
 def tensor(values: Array, dtype: str) -> Any:
