@@ -29,14 +29,21 @@ setup(
         "tensorboard-plugin-profile>=2.18.0",
         "google-crc32c>=1.5.0",
         "cloudpickle>=3.0.0",
+        "fsspec>=2024.12.0",
     ],
     extras_require={
         "jax": ["jax>=0.4.38"],
         "torch": ["torch>=2.6.0"],
         "onnx": ["onnx>=1.17.0", "onnxruntime>=1.20.0", "tf2onnx>=1.17.0"],
         "litert": ["ai-edge-litert>=1.2.0"],
+        "s3": ["s3fs>=2024.12.0"],
+        "gcs": ["gcsfs>=2024.12.0"],
         "demo": ["scikit-learn"],
-        "test": ["build", "hypothesis", "playwright", "pytest", "pytest-xdist", "scikit-learn"],
+        "test": [
+            *("build", "hypothesis", "playwright", "pytest", "pytest-xdist", "scikit-learn"),
+            *("s3fs", "moto[s3]", "flask", "flask-cors"),  # An S3 server on loopback.
+        ],
+        "benchmarks": ["huggingface-hub", "pillow", "safetensors", "scikit-learn"],
         "lint": ["mypy", "ruff"],
     },
     entry_points={

@@ -17,6 +17,7 @@ from kerasdebug.callbacks.tap import Moment, Tap
 from kerasdebug.checker.sides import ReferenceFailed
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 from kerasdebug.events.folders import prepare_log_dir
+from kerasdebug.events.remote.spool import finish_uploads
 
 
 class WatchingCallback(keras.callbacks.Callback):
@@ -108,3 +109,4 @@ class _Observer:
         if callback._has_trained and callback._origin is not None:
             callback._finish(callback._origin + trained)
             self.after_step()
+            finish_uploads(callback._folder)

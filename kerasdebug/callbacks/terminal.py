@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from kerasdebug.diff.render import printable
+from kerasdebug.events.folders import remote_name
 
 
 def say(text: str, over_bar: bool = False) -> None:
@@ -26,5 +27,6 @@ def tensorboard_command(log_dir: Path) -> str:
     """The command that opens these logs, ready to paste."""
     here = Path.cwd()
     folder = str(log_dir.relative_to(here) if log_dir.is_relative_to(here) else log_dir)
+    folder = remote_name(log_dir) or folder
     quoted = subprocess.list2cmdline([folder]) if os.name == "nt" else shlex.quote(folder)
     return f"tensorboard --logdir {quoted}"

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+THREAD_NAME = "kerasdebug-writer"
 _MAX_WAITING = 16
 
 
@@ -23,7 +24,7 @@ class BackgroundJobs:
             self._jobs.append(job)
             if not self._is_working:
                 # No daemon: what was logged before an exception or the exit still gets written.
-                threading.Thread(target=self._work, name="kerasdebug-writer").start()
+                threading.Thread(target=self._work, name=THREAD_NAME).start()
                 self._is_working = True
 
     def wait(self) -> None:

@@ -1,17 +1,23 @@
-"""Log directories: checking one, and claiming a folder in it."""
+"""Log directories: opening one to write or to read, and claiming a folder in it."""
 
 import os
-import re
 import tempfile
 from pathlib import Path
 
 from kerasdebug.errors import UsageError
-from kerasdebug.paths import local_path
+from kerasdebug.events.names import folder_name, last_folder_number
+from kerasdebug.events.remote.mirror import open_mirror
+from kerasdebug.events.remote.spool import open_spool, spool_of
+from kerasdebug.paths import local_path, remote_url
 
 
 def prepare_log_dir(log_dir: str | os.PathLike[str]) -> Path:
-    """Create a log directory, prove that it can be written, and give its absolute path."""
-    path = local_path(log_dir)
+    """Create a log directory, prove that it can be written, and give its absolute path.
+
+    For a URL, that is a local spool which is uploaded in the background.
+    """
+    url = remote_url(log_dir)
+    path = open_spool(url).root if url else local_path(log_dir)
     try:
         path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=path, buffering=0) as probe:
@@ -24,26 +30,42 @@ def prepare_log_dir(log_dir: str | os.PathLike[str]) -> Path:
     return path
 
 
+def readable_log_dir(log_dir: str | os.PathLike[str], *suffixes: str) -> Path:
+    """Give the folder to read. For a URL, it holds fresh copies of event files with these ends."""
+    if url := remote_url(log_dir):
+        mirror = open_mirror(url)
+        root, name, exists = mirror.root, mirror.name, mirror.sync(suffixes)
+    else:
+        root = local_path(log_dir)
+        name, exists = str(root), root.is_dir()
+    if not exists:
+        raise UsageError(f"{name!r} is not a folder. Give the log_dir of a DiffCallback.")
+    return root
+
+
+def remote_name(log_dir: Path) -> str | None:
+    """Give the URL for which a folder from `prepare_log_dir` stands, if it stands for one."""
+    spool = spool_of(log_dir)
+    return spool.name if spool else None
+
+
 def claim_folder(parent: Path, name: str, *, resume: bool) -> Path:
     """Give a writer its folder: `name`, then `name.2`, `name.3` and so on.
 
     A new run creates the next one, and a resumed run continues the newest.
     """
     parent.mkdir(parents=True, exist_ok=True)
-    pattern = re.compile(re.escape(name) + r"(?:\.([2-9]|[1-9][0-9]+))?")
-    matches = (pattern.fullmatch(entry) for entry in os.listdir(parent))
-    number = max((int(match[1] or 1) for match in matches if match), default=0)
-    if resume and _numbered(parent, name, number).is_dir():
-        return _numbered(parent, name, number)
+    number = last_folder_number(name, os.listdir(parent))
+    if resume and (newest := parent / folder_name(name, number)).is_dir():
+        return newest
     while True:
         number += 1
+        folder = parent / folder_name(name, number)
         try:
             # mkdir is atomic, so of two jobs that start at once, only one gets this name.
-            _numbered(parent, name, number).mkdir()
+            folder.mkdir()
         except FileExistsError:
             continue
-        return _numbered(parent, name, number)
-
-
-def _numbered(parent: Path, name: str, number: int) -> Path:
-    return parent / (name if number <= 1 else f"{name}.{number}")
+        if spool := spool_of(folder):
+            spool.claim(folder, name, resume)
+        return folder

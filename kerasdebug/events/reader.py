@@ -10,6 +10,7 @@ from kerasdebug.diff.records import Array
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import UsageError
 from kerasdebug.events import format
+from kerasdebug.events.appending import is_growing
 from kerasdebug.events.records import BadRecord, Gap, Record, read_record, read_records
 from kerasdebug.events.tensors import FOLDER, StoredValues
 
@@ -59,8 +60,10 @@ class FileReader:
         checks: Every check so far, in the order of the file.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, known: dict[int, format.Header] | None = None) -> None:
         self._path = path
+        # Shared in a folder, since a remote run repeats its header in thousands of files.
+        self._known = {} if known is None else known
         self._seen: tuple[int, int, int] | None = None
         self._start_over()
 
@@ -94,7 +97,8 @@ class FileReader:
                 return False
             with open(self._path, "rb") as file:
                 self._read(file, status.st_size)
-            self._seen = seen
+                is_half_written = bool(self._tail) and is_growing(file, status.st_size)
+            self._seen, self._tail = (None, "") if is_half_written else (seen, self._tail)
         except OSError as error:
             self._tail = f"it can't be read ({error.strerror})"
         return True
@@ -124,7 +128,7 @@ class FileReader:
         try:
             item = format.decode(record.payload)
             if isinstance(item, format.Header):
-                self._headers.setdefault(item.key, item)
+                self._headers[item.key] = self._known.setdefault(item.key, item)
                 waiting, self._waiting = self._waiting, []
                 for offset in waiting:
                     self._take(read_record(file, offset, size), file, size)

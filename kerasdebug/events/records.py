@@ -6,7 +6,6 @@ A record is its length (8 bytes), that length's checksum (4), the payload, and i
 import contextlib
 import functools
 import os
-import re
 import struct
 import time
 from collections.abc import Iterator
@@ -19,12 +18,14 @@ import numpy as np
 from tensorboard.compat.proto import event_pb2
 
 from kerasdebug.diff.records import Array
+from kerasdebug.events.appending import append_all
+from kerasdebug.events.names import event_name, last_event_number
+from kerasdebug.events.remote.spool import spool_of
 
 MAX_RECORD_BYTES = 256 * 2**20
 _HEAD = struct.Struct("<QI")
 _FOOT = struct.Struct("<I")
 _SEARCH_BYTES = 2**20
-_PREFIX = "events.out.tfevents."
 
 _Checksum = TypeVar("_Checksum", int, Array)
 
@@ -43,41 +44,48 @@ class EventFile:
     """A new event file, which is open only while something is appended.
 
     Files are numbered in the order of their creation, so no clock decides which is the latest.
+    Writing moves on to a new one if this was deleted or changed, or is full for a remote store.
     """
 
     def __init__(self, folder: Path, suffix: str) -> None:
-        numbers = (re.match(re.escape(_PREFIX) + "([0-9]+)", name) for name in os.listdir(folder))
-        self.number = max((int(match[1]) for match in numbers if match), default=0)
-        while True:
-            self.number += 1
-            self.path = folder / f"{_PREFIX}{self.number:06d}{suffix}"
-            with contextlib.suppress(FileExistsError):
-                self.path.touch(exist_ok=False)
-                break
+        self._folder, self._suffix = folder, suffix
+        self._spool = spool_of(folder)
+        self.number = 0
+        self._create()
 
-    def is_empty(self) -> bool:
-        """Whether nothing was written yet, or someone deleted what was."""
+    def _create(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        number = max(self.number, last_event_number(os.listdir(self._folder)))
+        while True:
+            number += 1
+            path = self._folder / event_name(number, self._suffix)
+            with contextlib.suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                break
+        self.number, self.path, self._size, self._is_full = number, path, 0, False
+
+    def _is_spent(self) -> bool:
         try:
-            return self.path.stat().st_size == 0
+            # After `rm -r logs`, this name may be another job's.
+            return self._is_full or self.path.stat().st_size != self._size
         except FileNotFoundError:
             return True
 
+    def is_empty(self) -> bool:
+        """Whether the next event will be the first of its file."""
+        return self._size == 0 or self._is_spent()
+
     def append(self, *events: event_pb2.Event) -> None:
         """Hand events to the operating system: all of them, or, on an error, none."""
-        if self.is_empty():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+        if self._is_spent():
+            self._create()
+        if is_new := self._size == 0:
             version = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
             events = (version, *events)
-        data = memoryview(b"".join(frame(event.SerializeToString()) for event in events))
-        with open(self.path, "ab", buffering=0) as file:
-            start = file.tell()
-            try:
-                while data:
-                    data = data[file.write(data) :]
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    file.truncate(start)
-                raise
+        data = b"".join(frame(event.SerializeToString()) for event in events)
+        self._size = append_all(self.path, [data])
+        if self._spool:
+            self._is_full = self._spool.add_events(self.path, self._size, is_new=is_new)
 
 
 @dataclass(frozen=True)
@@ -107,6 +115,12 @@ class BadRecord(ValueError):
     """There is no sound record at an offset. The message says why."""
 
 
+class _Oversized(BadRecord):
+    def __init__(self, length: int, stop: int) -> None:
+        super().__init__(f"a record claims {length:,} bytes, over the {MAX_RECORD_BYTES:,} allowed")
+        self.stop = stop
+
+
 def read_record(file: BinaryIO, start: int, size: int) -> Record:
     """Read the record at an offset in a file of `size` bytes."""
     file.seek(start)
@@ -116,9 +130,9 @@ def read_record(file: BinaryIO, start: int, size: int) -> Record:
     length, checksum = _HEAD.unpack(head)
     if checksum != _checksum(head[:8]):
         raise BadRecord("a record is damaged")
-    if length > MAX_RECORD_BYTES:
-        raise BadRecord(f"a record claims {length:,} bytes, over the {MAX_RECORD_BYTES:,} allowed")
     stop = start + _HEAD.size + length + _FOOT.size
+    if length > MAX_RECORD_BYTES:
+        raise _Oversized(length, stop)
     if stop > size:
         raise BadRecord("a record is cut short")
     payload = file.read(length)
@@ -133,7 +147,11 @@ def read_records(file: BinaryIO, start: int, size: int) -> Iterator[Record | Gap
         try:
             record = read_record(file, start, size)
         except BadRecord as error:
-            following = _next_record(file, start + 1, size)
+            # Where such a record really is that long, searching it would take many seconds.
+            after = (
+                error.stop if isinstance(error, _Oversized) and error.stop <= size else start + 1
+            )
+            following = _next_record(file, after, size)
             yield Gap(start, following.start if following else size, str(error), not following)
             if following is None:
                 return

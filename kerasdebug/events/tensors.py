@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import re
+import secrets
+import time
 import zipfile
-from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,12 @@ from kerasdebug.diff.records import FAULTS, Array, LayerValues
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.errors import brief
+from kerasdebug.events.budget import FILE_NAME, Budget
+from kerasdebug.events.names import TENSORS
+from kerasdebug.events.remote.mirror import mirror_of
+from kerasdebug.events.remote.spool import spool_of
 
-FOLDER = "tensors"
-_FILE_NAME = re.compile(r"([0-9]+)-([0-9]+)-step[0-9]+-(examples|fault[0-9]+)\.npz")
+FOLDER = TENSORS
 # An upper bound on what the zip and npy formats add to each array.
 _ARRAY_OVERHEAD = 512
 # Reading one layer parses its file's whole table of contents, so that is kept short.
@@ -31,21 +34,15 @@ class TensorStore:
     files, and the oldest of those make room for anything new.
     """
 
-    def __init__(
-        self, folder: Path, file_number: int, selection: IndexSelection, max_bytes: int
-    ) -> None:
+    def __init__(self, folder: Path, selection: IndexSelection, max_bytes: int) -> None:
         self._folder = folder
-        self._file_number = file_number
         self._selection = selection
-        self._max_bytes = max_bytes
+        # Unique without a look at the folder, which may be remote. Later writers sort later.
+        self._writer = time.time_ns() // 10**6 * 10**6 + secrets.randbelow(10**6)
         self._saved = 0
         self._faulted: set[str] = set()
-        self._fault_bytes = 0
-        self._example_bytes = 0
-        self._examples: deque[tuple[Path, int]] = deque()
-        names = map(_FILE_NAME.fullmatch, os.listdir(folder) if folder.is_dir() else ())
-        for name in sorted(filter(None, names), key=lambda name: (int(name[1]), int(name[2]))):
-            self._count(folder / name[0])
+        self._spool = spool_of(folder)
+        self._budget = Budget(max_bytes, _sizes(folder))
 
     def store(self, step: int, report: Report, places: dict[str, Any]) -> None:
         """Store a check's values, and note in `places` where each layer's went, or why not."""
@@ -60,19 +57,19 @@ class TensorStore:
                 places[str(index)] = "absent"
                 continue
             if layer.verdict in FAULTS and layer.name not in self._faulted:
-                kept = values if self._fits(_size(values)) else worst_example(values)
-                if self._fits(_size(kept)):
+                kept = values if self._budget.fits(_size(values)) else worst_example(values)
+                if self._budget.fits(_size(kept)):
                     places.update(self._save(f"step{step}-fault{index}", {index: kept}))
                     self._faulted.add(layer.name)
                     continue
             example = worst_example(values)
-            if self._fits(example_bytes + _size(example)):
+            if self._budget.fits(example_bytes + _size(example)):
                 examples[index] = example
                 example_bytes += _size(example)
             else:
                 places[str(index)] = "max_bytes"
         # A first fault may have taken room that these were counting on.
-        while examples and not self._fits(example_bytes):
+        while examples and not self._budget.fits(example_bytes):
             index, example = examples.popitem()
             example_bytes -= _size(example)
             places[str(index)] = "max_bytes"
@@ -81,17 +78,11 @@ class TensorStore:
             group = dict(items[start : start + _LAYERS_PER_FILE])
             places.update(self._save(f"step{step}-examples", group))
 
-    def _fits(self, size: int) -> bool:
-        return self._fault_bytes + size <= self._max_bytes
-
     def _save(self, label: str, layers: Mapping[int, LayerValues]) -> dict[str, Any]:
-        size = sum(map(_size, layers.values()))
-        while self._examples and not self._fits(self._example_bytes + size):
-            oldest, freed = self._examples.popleft()
-            self._example_bytes -= freed
-            oldest.unlink(missing_ok=True)
+        for name in self._budget.in_the_way(sum(map(_size, layers.values()))):
+            (self._folder / name).unlink(missing_ok=True)
         self._saved += 1
-        path = self._folder / f"{self._file_number}-{self._saved}-{label}.npz"
+        path = self._folder / f"{self._writer}-{self._saved}-{label}.npz"
         arrays: dict[str, Any] = {
             f"{index}/{name}": array
             for index, values in layers.items()
@@ -106,19 +97,21 @@ class TensorStore:
             with contextlib.suppress(OSError):
                 path.unlink()
             raise
-        self._count(path)
+        self._budget.count(path.name, path.stat().st_size)
+        if self._spool:
+            self._spool.add_tensors(path, self._budget.max_bytes)
         return {
             str(index): [path.name, values.example, int(values.channel_axis), len(values.inputs)]
             for index, values in layers.items()
         }
 
-    def _count(self, path: Path) -> None:
-        size = path.stat().st_size
-        if path.stem.endswith("examples"):
-            self._examples.append((path, size))
-            self._example_bytes += size
-        else:
-            self._fault_bytes += size
+
+def _sizes(folder: Path) -> dict[str, int]:
+    sizes = {}
+    for name in os.listdir(folder) if folder.is_dir() else ():
+        with contextlib.suppress(FileNotFoundError):  # Another writer made room, or uploaded it.
+            sizes[name] = (folder / name).stat().st_size
+    return sizes
 
 
 def worst_example(values: LayerValues) -> LayerValues:
@@ -184,9 +177,10 @@ class StoredValues:
         try:
             return self._read(index, *place[:4])
         except FileNotFoundError:
+            elsewhere = "it is not uploaded yet, " if mirror_of(self._folder) else ""
             return (
-                f"The file {FOLDER}/{place[0]} is gone: it was deleted, or it made room for newer "
-                "tensors. A larger max_bytes= keeps more."
+                f"The file {FOLDER}/{place[0]} is gone: {elsewhere}it was deleted, or it made room "
+                "for newer tensors. A larger max_bytes= keeps more."
             )
         except Exception as error:
             # zipfile and NumPy's header parser raise a dozen kinds of error on damaged bytes.
@@ -196,9 +190,11 @@ class StoredValues:
         self, index: int, name: str, example: int | None, channel_axis: int, inputs: int
     ) -> LayerValues:
         path = self._folder / name
-        if not _FILE_NAME.fullmatch(name) or self._folder.is_symlink() or path.is_symlink():
+        if not FILE_NAME.fullmatch(name) or self._folder.is_symlink() or path.is_symlink():
             raise ValueError(f"{name!r} is not a plain file of this timeline")
-        with zipfile.ZipFile(path) as archive:
+        mirror = mirror_of(path)
+        with mirror.open(path) if mirror else open(path, "rb") as stored:
+            archive = zipfile.ZipFile(stored)
 
             def read(key: str) -> Array:
                 member = archive.getinfo(f"{index}/{key}.npy")

@@ -12,10 +12,9 @@ from kerasdebug.diff.render import count, printable
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.events import format, tensors
+from kerasdebug.events.folders import readable_log_dir
+from kerasdebug.events.names import MAX_DEPTH
 from kerasdebug.events.reader import Check, FileReader
-from kerasdebug.paths import local_path
-
-MAX_DEPTH = 32
 
 
 class Timeline:
@@ -75,7 +74,7 @@ def checks_of(timeline: Timeline) -> Sequence[Check]:
 
 
 def read(log_dir: str | os.PathLike[str]) -> list[Timeline]:
-    """Read every timeline below a folder, without Keras or a backend.
+    """Read every timeline below a folder or a URL, without Keras or a backend.
 
     What can't be read gives a KerasDebugWarning, or a UsageError if nothing else is there.
     """
@@ -87,10 +86,7 @@ def read(log_dir: str | os.PathLike[str]) -> list[Timeline]:
 
 def open_logs(log_dir: str | os.PathLike[str]) -> "LogReader":
     """Read a folder once, and leave it to the caller to report its problems."""
-    root = local_path(log_dir)
-    if not root.is_dir():
-        raise UsageError(f"{str(root)!r} is not a folder. Give the log_dir of a DiffCallback.")
-    logs = LogReader(root)
+    logs = LogReader(readable_log_dir(log_dir, format.FILE_SUFFIX))
     logs.refresh()
     if logs.problems and not logs.timelines:
         raise UsageError(printable(f"No check can be read. {' '.join(logs.problems[:3])}"))
@@ -170,12 +166,15 @@ class _Folder:
         self._path = path
         self._run = run
         self._files: dict[str, FileReader] = {}
+        self._headers: dict[int, format.Header] = {}
         self.timelines: list[Timeline] = []
         self.problems: list[str] = []
 
     def refresh(self, names: list[str]) -> None:
         before = list(self._files)
-        self._files = {n: self._files.get(n) or FileReader(self._path / n) for n in names}
+        self._files = {
+            n: self._files.get(n) or FileReader(self._path / n, self._headers) for n in names
+        }
         files = self._files.values()
         changes = [file.refresh() for file in files]
         if any(changes) or before != names:

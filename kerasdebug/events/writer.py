@@ -42,9 +42,10 @@ class TimelineWriter:
         self.folder = claim_folder(log_dir / "diff", _slug(target), resume=first_step > 0)
         self._file = EventFile(self.folder, format.FILE_SUFFIX)
         self._selection = tensors
-        self._store = TensorStore(self.folder / FOLDER, self._file.number, tensors, max_bytes)
+        self._store = TensorStore(self.folder / FOLDER, tensors, max_bytes)
         self._header: tuple[format.Header, str] | None = None
         self._checks_under_header = 0
+        self._header_file = 0
 
     def write(self, step: int, report: Report, *, closing: bool = False) -> None:
         """Append a check. If storing its tensors fails, the check is written before that raises.
@@ -62,14 +63,18 @@ class TimelineWriter:
             self._append(step, report, closing, places)
 
     def _append(self, step: int, report: Report, closing: bool, places: dict[str, Any]) -> None:
-        if self._header is None or not self._header[0].fits(report) or self._file.is_empty():
+        if self._header is None or not self._header[0].fits(report):
             self._header = format.make_header(report, str(self._selection))
+            self._checks_under_header = 0
+        if self._file.is_empty() or self._file.number != self._header_file:
             self._checks_under_header = 0
         header, text = self._header
         events = [format.check_event(header, step, report, closing, places)]
         if self._checks_under_header == 0 or self._checks_under_header % _HEADER_EVERY == 1:
             events.insert(0, format.header_event(text, step))
         self._file.append(*events)
+        if len(events) > 1:
+            self._header_file = self._file.number
         self._checks_under_header += 1
 
 

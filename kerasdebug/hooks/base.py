@@ -14,6 +14,7 @@ import tensorflow as tf
 from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 from kerasdebug.events.folders import prepare_log_dir
+from kerasdebug.events.remote.spool import finish_uploads
 from kerasdebug.sessions.graphs import Tensor
 from kerasdebug.sessions.runs import Capture, Run, Values, copied, names_in
 
@@ -115,6 +116,7 @@ class WatchingHook(train.SessionRunHook, Generic[Plan]):  # type: ignore[name-de
     def end(self, session: Any) -> None:
         if self._has_looked:
             self._finish(session)
+            finish_uploads(self._folder)
         elif self._is_chief and not self._warned and self._plans and not any(self._plans.values()):
             name = type(self).__name__
             self._warn_once("idle", f"{name} wrote nothing: no run updated a trainable variable.")

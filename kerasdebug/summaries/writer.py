@@ -12,6 +12,7 @@ from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 from kerasdebug.events.folders import prepare_log_dir
+from kerasdebug.events.remote.spool import finish_uploads
 from kerasdebug.events.writer import LazyTimeline
 from kerasdebug.summaries.recorder import Recorder, checked_decay
 from kerasdebug.summaries.tensors import as_array
@@ -62,6 +63,7 @@ class SummaryWriter:
 
     def __exit__(self, *exception: object) -> None:
         self.flush()
+        finish_uploads(self._folder)
 
     def scalar(self, tag: str, value: Any, step: Any) -> None:
         """Log one number."""

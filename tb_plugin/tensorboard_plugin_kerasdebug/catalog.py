@@ -11,7 +11,8 @@ from kerasdebug.errors import UsageError
 from kerasdebug.events.answer import Answer, conclude
 from kerasdebug.events.overview import Overview
 from kerasdebug.events.timeline import LogReader, Timeline
-from kerasdebug.paths import local_path
+from kerasdebug.paths import remote_url
+from tensorboard_plugin_kerasdebug.remote import Follower, follow
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,15 @@ class Entry:
 class Catalog:
     """Requests name a timeline that was found here. None of them names a path."""
 
-    def __init__(self, logdir: str, logdir_spec: str = "") -> None:
+    def __init__(self, logdir: str, logdir_spec: str = "", interval: float = 0) -> None:
         self._readers: list[LogReader] = []
+        self._followers: list[Follower] = []
         self._refused: list[str] = []
         for prefix, path in {"": logdir}.items() if logdir else _parse_spec(logdir_spec).items():
             try:
-                self._readers.append(LogReader(local_path(path, "logdir"), prefix))
+                root, follower = follow(path, interval)
+                self._readers.append(LogReader(root, prefix))
+                self._followers += [follower] if follower else []
             except UsageError as error:
                 self._refused.append(str(error))
         self._lock = threading.Lock()
@@ -45,7 +49,8 @@ class Catalog:
     def refresh(self) -> tuple[dict[str, Entry], list[str]]:
         """Read what is new. Give every timeline by name, and what could not be read."""
         with self._lock:
-            entries, problems = {}, list(self._refused)
+            entries = {}
+            problems = self._refused + [p for each in self._followers for p in each.problems()]
             for reader in self._readers:
                 reader.refresh()
                 problems += reader.problems
@@ -79,7 +84,7 @@ def _parse_spec(spec: str) -> dict[str, str]:
     roots: dict[str, str] = {}
     for part in parts:
         name, colon, path = part.partition(":")
-        if not colon or path.startswith("//") or os.path.isabs(part):
+        if not colon or remote_url(part) or path.startswith("//") or os.path.isabs(part):
             name, path = Path(part).name if len(parts) > 1 else "", part
         numbered = (f"{name} ({number})" for number in itertools.count(2))
         roots[next(n for n in itertools.chain([name], numbered) if n not in roots)] = path

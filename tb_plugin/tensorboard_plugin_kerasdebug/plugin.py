@@ -28,7 +28,8 @@ class Plugin(base_plugin.TBPlugin):
 
     def __init__(self, context: base_plugin.TBContext) -> None:
         spec = getattr(context.flags, "logdir_spec", "")
-        self._catalog = Catalog(context.logdir or "", spec or "")
+        interval = getattr(context.flags, "reload_interval", 0)
+        self._catalog = Catalog(context.logdir or "", spec or "", interval)
         # As TensorBoard's own loaders do, read while the browser is still starting.
         threading.Thread(target=self._catalog.refresh, name=PLUGIN_NAME, daemon=True).start()
 

@@ -17,13 +17,15 @@ def test_a_log_dir_is_expanded_created_and_left_empty(tmp_path, monkeypatch):
 def test_a_relative_log_dir_becomes_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert prepare_log_dir(Path("logs")) == tmp_path / "logs"
+    assert prepare_log_dir(f"file://{tmp_path}/logs") == tmp_path / "logs"
 
 
 @pytest.mark.parametrize(
     ("log_dir", "cause"),
     [
-        ("gs://bucket/logs", "local paths only"),
-        (Path("s3://bucket/logs"), "local paths only"),
+        ("nowhere://bucket/logs", "'nowhere', which fsspec doesn't know"),
+        ("nowhere://me:secret@host/logs", "'nowhere://me@host/logs'"),
+        ("memory://", "names no folder"),
         ("file", "it is a file"),
         ("file/below", "Not a directory"),
         ("x" * 300, "too long"),

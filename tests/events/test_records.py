@@ -74,6 +74,24 @@ def test_a_record_past_the_limit_is_refused_unread():
     assert "268,435,456 allowed" in gap.reason
 
 
+def test_a_record_that_really_is_past_the_limit_is_stepped_over(tmp_path):
+    class Counting(io.FileIO):
+        bytes_read = 0
+
+        def read(self, size):
+            self.bytes_read += size
+            return super().read(size)
+
+    length = struct.pack("<Q", 2**30)
+    with Counting(tmp_path / "sparse", "w+") as file:
+        file.write(length + struct.pack("<I", masked_crc32c(length)))
+        file.seek(2**30 + 16)
+        file.write(frame(b"after"))
+        gap, record = read_records(file, 0, file.tell())
+    assert (gap.stop, record.payload) == (2**30 + 16, b"after")
+    assert file.bytes_read < 100
+
+
 def test_event_files_sort_in_the_order_of_their_creation(tmp_path):
     paths = [EventFile(tmp_path, ".x").path for _ in range(12)]
     assert sorted(tmp_path.iterdir()) == paths

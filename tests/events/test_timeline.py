@@ -2,10 +2,6 @@ import dataclasses
 import json
 import resource
 import shutil
-import subprocess
-import sys
-import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -243,24 +239,6 @@ def test_a_write_that_runs_out_of_room_leaves_no_trace(tmp_path):
     assert event_file(timeline).read_bytes() == before
     timeline.write(2, report(names="ab"))
     assert steps_by_timeline(tmp_path) == [(False, [0, 2])]
-
-
-def test_after_a_kill_every_finished_check_is_readable(tmp_path):
-    program = (
-        "import itertools, pathlib, sys; from tests.events import synthetic as s\n"
-        "writer = s.writer(pathlib.Path(sys.argv[1]))\n"
-        "for step in itertools.count(): writer.write(step, s.report()); print(step, flush=True)"
-    )
-    command = [sys.executable, "-c", program, tmp_path]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as job:
-        finished = [int(job.stdout.readline()) for _ in range(30)]
-        job.kill()
-        finished += map(int, job.stdout.read().split())
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*cut short")
-        [timeline] = kd.read(tmp_path)
-    assert timeline.steps[: len(finished)] == finished
-    assert timeline.report(finished[-1]).values(0) is not None
 
 
 def test_links_out_of_the_log_directory_are_reported_and_not_followed(tmp_path):

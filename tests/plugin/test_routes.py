@@ -70,7 +70,7 @@ def test_a_thousand_layers_are_one_download(server, logs):
 def test_every_folder_of_a_logdir_spec_keeps_a_name_of_its_own(tmp_path):
     for folder in ("a/logs", "b/logs", "c:d"):
         write_log(tmp_path / folder, {0: report(target=XLA)})
-    spec = f"{tmp_path}/a/logs,{tmp_path}/b/logs,named:{tmp_path}/c:d,far:gs://bucket/logs"
+    spec = f"{tmp_path}/a/logs,{tmp_path}/b/logs,named:{tmp_path}/c:d,far:nowhere://bucket/logs"
     entries, [problem] = Catalog("", spec).refresh()
     assert list(entries) == ["logs/diff/xla", "logs (2)/diff/xla", "named/diff/xla"]
-    assert "local paths only" in problem
+    assert "fsspec doesn't know" in problem

@@ -1,0 +1,38 @@
+import itertools
+
+import fsspec
+import pytest
+
+from kerasdebug.events.remote import spool
+
+_buckets = itertools.count()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from tests.remote.server import S3
+
+    server = S3()
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def bucket_files(s3):
+    """The store as another client sees it."""
+    return fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
+
+
+@pytest.fixture(autouse=True)
+def url(s3, bucket_files):
+    """A log directory in an empty bucket."""
+    bucket = f"bucket-{next(_buckets)}"
+    bucket_files.mkdir(bucket)
+    s3.received = s3.sent = 0
+    yield f"s3://{bucket}/my logs"
+    s3.refuses = False
+    s3.answers.set()
+    if not s3.is_running:
+        s3.start()
+    spool._finish_all()
+    spool._close_all()
