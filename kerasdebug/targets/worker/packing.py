@@ -26,7 +26,7 @@ _HOLLOW = (keras.Operation, keras.metrics.Metric, keras.losses.Loss)
 _TRAINING = (keras.optimizers.Optimizer, keras.callbacks.Callback)
 _BOOKKEEPING = frozenset(
     {*unpacking.WRAPPED_METHODS, "_tracker", "_tracked", "_torch_params", "_outbound_nodes"}
-    | {"_losses", "_loss_ids", "_losses_override"}
+    | {"_losses", "_loss_ids", "_losses_override", "_called"}
 )
 _BOOKKEEPING_PREFIXES = ("_self_", "_saved_model_", "_pytree__", "_object__")
 # What `compile` and `fit` leave on a model.

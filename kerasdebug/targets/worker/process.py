@@ -45,7 +45,7 @@ class Process:
 
     def __init__(self, engine: str) -> None:
         self._engine = engine
-        self._timeout = _timeout()
+        _timeout()  # A bad value is refused before anything starts.
         if importlib.util.find_spec(engine) is None:
             raise UsageError(f"The {engine} backend is not installed. {_install(engine)}")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -79,7 +79,7 @@ class Process:
             channel.send(self._requests, (method, arguments))
             return channel.decode(channel.receive(self._replies))
 
-        reply = self._wait(exchange, f"waiting for {self._engine}", self._timeout, _QUIET_SECONDS)
+        reply = self._wait(exchange, f"waiting for {self._engine}", _timeout(), _QUIET_SECONDS)
         if isinstance(reply, Failure):
             raise reply.as_error()
         return reply
@@ -89,7 +89,7 @@ class Process:
             any(line.endswith(channel.GREETING) for line in self._replies)
             return channel.decode(channel.receive(self._replies))
 
-        engine, limit = self._engine, max(self._timeout, _DEFAULT_TIMEOUT)
+        engine, limit = self._engine, max(_timeout(), _DEFAULT_TIMEOUT)
         if failure := self._wait(greeting, f"starting {engine}", limit, 0):
             self.stop()
             reason = brief(failure.as_error())
