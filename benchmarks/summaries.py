@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -19,6 +20,7 @@ import tensorflow as tf
 
 import kerasdebug as kd
 from examples.cifar10 import SIDE, build_model
+from kerasdebug.callbacks.tap import Tap
 from kerasdebug.stats.summarize import summarize
 
 IS_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -107,22 +109,39 @@ def step_cost(logs: str) -> None:
 
 
 def quiet_step_cost(logs: str) -> float:
-    """Far too small to see between two runs, so the callback's own hook is timed."""
-    spent = []
+    """Far too small to see between two runs, so our own share of each step is timed.
+
+    It is a mean, to take in the checkpoints that are kept for replaying a NaN.
+    """
+    spent: list[float] = []
+
+    def timed(function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            start = time.thread_time()
+            result = function(*args, **kwargs)
+            spent[-1] += sign * (time.thread_time() - start)
+            return result
+
+        return run
 
     class Timed(kd.SummaryCallback):
-        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-            start = time.thread_time()
-            super().on_train_batch_end(batch, logs)
-            spent.append(time.thread_time() - start)
+        def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+            spent.append(0.0)
 
-    step_times(build_model(), 8, Timed(logs))
-    return statistics.median(spent)
+    # The tap's time, less that of the step which it wraps.
+    model, callback, wrap = build_model(), Timed(logs), Tap._wrap
+    model.make_train_function()
+    model.train_function = timed(model.train_function, -1)
+    callback.on_train_batch_end = timed(callback.on_train_batch_end)
+    with mock.patch.object(Tap, "_wrap", lambda tap, run, at: wrap(tap, timed(run), at)):
+        step_times(model, 40, callback)
+    return statistics.mean(spent[1:])
 
 
 def peak_memory(mode: str, logs: str) -> None:
     model = build_model()
-    step_times(model, 6, *([kd.SummaryCallback(logs, every_steps=2)] if mode == "ours" else []))
+    # Far enough apart for the batches that are kept for a replay to reach their limit.
+    step_times(model, 15, *([kd.SummaryCallback(logs, every_steps=14)] if mode == "ours" else []))
     if mode == "hand":
         by_hand(model, logs)()
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)

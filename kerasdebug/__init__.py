@@ -19,12 +19,15 @@ if TYPE_CHECKING:
     from kerasdebug.describing.describe import describe
     from kerasdebug.diff.records import LayerDiff
     from kerasdebug.diff.report import Report
+    from kerasdebug.events.findings import findings
     from kerasdebug.events.timeline import Timeline, read
+    from kerasdebug.stats.findings import Finding
     from kerasdebug.structure.structure import Structure
     from kerasdebug.summaries.writer import SummaryWriter
 
 __all__ = [
     "DiffCallback",
+    "Finding",
     "KerasDebugWarning",
     "LayerDiff",
     "Report",
@@ -36,12 +39,14 @@ __all__ = [
     "__version__",
     "compare",
     "describe",
+    "findings",
     "read",
 ]
 
 # Loaded on first use, so that importing kerasdebug, or reading logs, needs no Keras.
 _MODULES = {
     "DiffCallback": "callbacks.diff",
+    "Finding": "stats.findings",
     "LayerDiff": "diff.records",
     "Report": "diff.report",
     "SummaryCallback": "callbacks.summary",
@@ -50,6 +55,7 @@ _MODULES = {
     "Timeline": "events.timeline",
     "compare": "checker.compare",
     "describe": "describing.describe",
+    "findings": "events.findings",
     "read": "events.timeline",
 }
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import kerasdebug as kd
 from kerasdebug.cli.main import main
 from kerasdebug.diff.records import Side
 from tests.events import synthetic
@@ -36,6 +37,39 @@ def test_show_gives_json(command, logs):
     [timeline] = json.loads(command("show", logs, "--json")[1])["timelines"]
     assert (timeline["status"], timeline["culprit"]) == ("fault", "l2_norm")
     assert (timeline["first_fault_step"], timeline["checks"]) == (340, 25)
+
+
+def write_losses(log_dir, losses):
+    with kd.SummaryWriter(log_dir) as writer:
+        for step, loss in enumerate(losses):
+            writer.loss("total", loss, 100 * step)
+
+
+def test_show_gives_the_findings_of_a_run_with_summaries_only(command, tmp_path):
+    write_losses(tmp_path / "good", [2, 1, 0.5])
+    code, out, _ = command("show", tmp_path)
+    assert (code, out) == (
+        0,
+        "No finding in good/summaries (3 logged steps, from step 0 to 200).\n",
+    )
+    write_losses(tmp_path / "bad", [2, 1, float("nan")])
+    code, out, _ = command("show", tmp_path)
+    assert code == 1
+    assert "1 finding in bad/summaries" in out
+    assert "step 200   The loss is NaN or Inf." in out
+    assert command("show", tmp_path, "--run", "good/summaries")[0] == 0
+
+
+def test_findings_put_culprits_and_health_in_one_order(command, logs):
+    write_losses(logs, [2, 1, 1, 1, float("inf")])
+    found = kd.findings(logs)
+    assert [(x.kind, x.layer, x.step) for x in found] == [
+        ("diff", "l2_norm", 340),
+        ("nan", None, 400),
+    ]
+    assert synthetic.CAUSE in found[0].message
+    printed = json.loads(command("show", logs, "--json")[1])["findings"]
+    assert [(x["run"], x["message"]) for x in printed] == [(x.run, x.message) for x in found]
 
 
 def test_show_prints_one_steps_report(command, logs):
@@ -120,6 +154,7 @@ def test_an_unknown_command_exits_with_2(command):
 
 def test_show_runs_without_keras_or_a_backend_on_an_ascii_terminal(tmp_path):
     write_log(tmp_path, {0: report({"层": "unchecked"}, names="a层")})
+    write_losses(tmp_path, [2, 1])
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "kerasdebug", "show", tmp_path],
         capture_output=True,

@@ -1,10 +1,8 @@
 """What our callbacks share: a schedule, step numbers, and the guard that lets training go on."""
 
-import contextlib
 import os
 import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +10,16 @@ import keras
 
 from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks import terminal
+from kerasdebug.callbacks.guard import Guarded
 from kerasdebug.callbacks.schedule import Schedule
 from kerasdebug.callbacks.tap import Moment, Tap
 from kerasdebug.checker.sides import ReferenceFailed
-from kerasdebug.errors import KerasDebugWarning, UsageError, brief
+from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.events.folders import prepare_log_dir
 from kerasdebug.events.remote.spool import finish_uploads
 
 
-class WatchingCallback(keras.callbacks.Callback):
+class WatchingCallback(Guarded, keras.callbacks.Callback):
     """A callback that looks at the steps that are due."""
 
     def __init__(
@@ -40,7 +39,7 @@ class WatchingCallback(keras.callbacks.Callback):
         self._begin()
         self._origin = self._initial_step
         self._has_trained = False
-        self._warned: set[str] = set()
+        self._warned = set()
         self._warnings: list[str] = []
         self._schedule.reset()
         self._tap = Tap.join(self._trainer, _Observer(self), self.params or {})
@@ -56,26 +55,14 @@ class WatchingCallback(keras.callbacks.Callback):
         raise NotImplementedError
 
     def _say(self, text: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # Nobody is listening any more.
-            has_bar = (self.params or {}).get("verbose") in (1, "auto")
-            terminal.say(text, over_bar=has_bar and self._tap.is_mid_epoch)
+        has_bar = (self.params or {}).get("verbose") in (1, "auto")
+        terminal.say(text, over_bar=has_bar and self._tap.is_mid_epoch)
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            self._warnings.append(message)
+    def _warn(self, message: str) -> None:
+        self._warnings.append(message)
 
-    @contextlib.contextmanager
-    def _guard(self, topic: str, what: str) -> Iterator[None]:
-        """Turn a failure into one warning. Only a bad argument, before any training, raises."""
-        try:
-            yield
-        except Exception as error:
-            is_argument = isinstance(error, UsageError) and not isinstance(error, ReferenceFailed)
-            if is_argument and not self._has_trained:
-                raise
-            reason = str(error).rstrip(".") if isinstance(error, UsageError) else brief(error)
-            self._warn_once(topic, f"{what}: {reason}. Training goes on.")
+    def _may_raise(self, error: UsageError) -> bool:
+        return not self._has_trained and not isinstance(error, ReferenceFailed)
 
 
 class _Observer:

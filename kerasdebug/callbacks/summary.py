@@ -2,8 +2,7 @@
 
 import functools
 import os
-import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -11,15 +10,18 @@ import keras
 from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks.base import WatchingCallback
 from kerasdebug.callbacks.losses import LossTracker
+from kerasdebug.callbacks.nans import NanObserver
 from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
-from kerasdebug.callbacks.tap import Moment
+from kerasdebug.callbacks.tap import Moment, Outcome, Tap
+from kerasdebug.callbacks.waiting import WaitTracker
 from kerasdebug.capture.backend import dtype_of, load_backend
-from kerasdebug.capture.calls import Call, Tensor
+from kerasdebug.capture.calls import Call, Slot, Tensor
 from kerasdebug.capture.dry_step import DryStep, StepRecord, loss_terms
 from kerasdebug.capture.entries import build_for_batch
 from kerasdebug.checker.options import LayerChoice, LayerFilter
 from kerasdebug.errors import UsageError
 from kerasdebug.events.graph import encode_graph
+from kerasdebug.stats.findings import Finding
 from kerasdebug.stats.pictures import looks_like_images
 from kerasdebug.summaries import models
 from kerasdebug.summaries.graph import graph_of
@@ -36,7 +38,8 @@ class SummaryCallback(WatchingCallback):
         model.fit(x, y, callbacks=[kerasdebug.SummaryCallback()])  # tensorboard --logdir logs
 
     The values are those of the whole real batch, from before its update. Training is
-    bit-identical with and without it.
+    bit-identical with and without it. What is wrong with the run, such as dead units or the place
+    where a NaN began, is printed once, and `kerasdebug.findings` gives it again.
 
     Args:
         log_dir: Where the summaries go, under `summaries/`.
@@ -51,6 +54,10 @@ class SummaryCallback(WatchingCallback):
         loss_decay: How much of the moving average is kept at each batch.
         profile_steps: Profiling is not available yet, and anything but None is an error.
         initial_step: The first step's number. The default follows the optimizer.
+        replay_bytes: The memory for a copy of the variables and the batches since, from which the
+            steps before a NaN are trained again. By default it is 12 MB or 0.3 times the
+            activations, and keeping them takes under 1% of the time. A number lifts that limit
+            on the time, and 0 keeps nothing.
     """
 
     def __init__(
@@ -68,6 +75,7 @@ class SummaryCallback(WatchingCallback):
         loss_decay: float = 0.9,
         profile_steps: tuple[int, int] | None = None,
         initial_step: int | None = None,
+        replay_bytes: int | None = None,
     ) -> None:
         if every_steps is None and every_secs is None:
             every_steps = _EVERY_STEPS
@@ -82,34 +90,65 @@ class SummaryCallback(WatchingCallback):
         self._weights, self._losses = weights, losses
         self._images = whole_number(images or 0, "images", least=0) or 0
         self._loss_decay = checked_decay(loss_decay)
+        self._replay_bytes = whole_number(replay_bytes, "replay_bytes", least=0)
         self._backend = load_backend()
 
     def _begin(self) -> None:
-        choose_rows = self._chosen_rows if self._activations else None
+        choose_slots = self._chosen_slots if self._activations else None
         self._dry_step: DryStep | None = DryStep(
-            self._backend, self._trainer, choose_rows, self._gradients
+            self._backend, self._trainer, choose_slots, self._gradients
         )
         self._recorder = Recorder(self._folder, self._loss_decay)
         self._tracker = LossTracker(self._backend, self._trainer, self._recorder.averages)
-        self._unfinished: tuple[int, float, dict[str, float]] | None = None
+        self._unfinished: tuple[int, dict[str, float]] | None = None
+        self._waiting = WaitTracker()
         self._failures = 0
         self._has_graph = False
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        guard = functools.partial(self._guard, "nans", "The search for a NaN failed")
+        self._nans = NanObserver(
+            self._backend,
+            self._trainer,
+            self._replay_bytes,
+            lambda: self._origin or 0,
+            guard,
+            lambda finding, step: self._tell(self._recorder.report(finding, step)),
+        )
+        Tap.join(self._trainer, self._nans, self.params or {}).follow(self._follow)
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._tracker.start_epoch()
+        self._nans.begin_epoch()
+
+    def _follow(self, outcome: Outcome) -> None:
+        """Runs at every step, before a callback that stops at a NaN or changes the weights."""
+        self._waiting.add(outcome)
+        self._nans.follow(outcome)
+        if self._unfinished is not None and self._weights:
+            with self._guard("weights", "The update could not be measured"):
+                state = self._backend.state_in(self._trainer, outcome.result)
+                self._recorder.updated(self._weight_values(state), self._unfinished[0])
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Runs at every step, since the average takes in every batch."""
-        ended, tracked = time.perf_counter(), {}
+        tracked = {}
         if self._losses:
             with self._guard("losses", "The batch's loss could not be read"):
                 tracked = self._tracker.take_step()
         if self._unfinished is not None:
-            (step, waited, raw), self._unfinished = self._unfinished, None
-            share = waited / (waited + ended - self._tap.step_began)
-            self._recorder.scalars({"input/wait_fraction": share}, step)
+            (step, raw), self._unfinished = self._unfinished, None
+            self._recorder.scalars({"input/wait_fraction": self._waiting.last_share}, step)
+            self._recorder.measures({"timing": self._waiting.take()}, step)
             if self._losses:
                 self._log_losses(step, raw or ({} if tracked else _loss_entries(logs)), tracked)
+            with self._guard("health", f"The health of step {step} could not be judged"):
+                self._tell(self._recorder.conclude(step))
+
+    def _tell(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self._say(str(finding))
 
     def _log_losses(self, step: int, raw: dict[str, float], tracked: dict[str, float]) -> None:
         for term in raw.keys() - tracked.keys():
@@ -121,6 +160,7 @@ class SummaryCallback(WatchingCallback):
 
     def _look(self, step: int, moment: Moment) -> None:
         raw: dict[str, float] = {}
+        is_scaled = False
         with self._guard("batch", f"Step {step} could not be logged"):
             if not self._has_trained:
                 build_for_batch(self._backend, self._trainer, moment.batch)
@@ -131,13 +171,20 @@ class SummaryCallback(WatchingCallback):
                 records = [self._dry_step.run(share, moment.state) for share in moment.shares]
                 self._log_step(step, moment, records)
                 raw, self._failures = _mean_losses(records, moment), 0
+                is_scaled = bool(records[0].scales)
+                del records
             if self._failures == MAX_FAILURES:
                 self._dry_step = None
         with self._guard("weights", f"The weights at step {step} could not be logged"):
             if self._weights:
-                values = ((x.tag, self._value(x.variable, moment)) for x in self._chosen_weights())
-                self._recorder.histograms(values, step)
-        self._unfinished = (step, moment.waited, raw)
+                self._recorder.weights(self._weight_values(moment.state), step)
+        self._nans.before_logged_step(step, moment)
+        snapshot = self._recorder.snapshot(step)
+        if not all(x.is_finite for x in snapshot.weights.values()):
+            self._nans.watch.suspect("weights")
+        if not is_scaled and not all(x.is_finite for x in snapshot.gradients.values()):
+            self._nans.watch.suspect("gradients")
+        self._unfinished = (step, raw)
         self._mention_failure()
 
     def _log_step(self, step: int, moment: Moment, records: list[StepRecord]) -> None:
@@ -147,11 +194,9 @@ class SummaryCallback(WatchingCallback):
                 self._layers.require_matches(first.calls, model.name)
             nodes = graph_of(first.calls, model.name, functools.partial(self._device, moment))
             self._recorder.log.add_graph(step, encode_graph(nodes))
+            self._nans.watch.tape.allow_for(first.calls)
             self._has_graph = True
-        outputs = (
-            pair for each in records for pair in models.named_outputs(each.activations, model)
-        )
-        self._recorder.activations(outputs, step)
+        models.log_rows(self._recorder, model, first.calls, [x.values for x in records], step)
         rates = [float(as_array(rate)) for rate in first.rates.values()]
         tags = ["learning_rate", *(f"learning_rate/{n}" for n in range(2, len(rates) + 1))]
         self._recorder.scalars(dict(zip(tags, rates, strict=False)), step)
@@ -188,6 +233,7 @@ class SummaryCallback(WatchingCallback):
             self._recorder.images(tag, leaf[: self._images], step)
 
     def _finish(self, step: int) -> None:
+        self._nans.finish(step)
         self._recorder.log.jobs.wait()
         self._mention_failure()
         self._dry_step = None
@@ -197,17 +243,19 @@ class SummaryCallback(WatchingCallback):
             if error := self._recorder.log.jobs.take_error():
                 raise error
 
-    def _chosen_rows(self, calls: Mapping[str, Call]) -> set[str]:
+    def _chosen_slots(self, calls: Mapping[str, Call]) -> set[Slot]:
         rows = models.logged_rows(calls)
-        return rows & self._layers.select(calls, self._trainer.name) if self._layers else rows
+        if self._layers:
+            rows &= self._layers.select(calls, self._trainer.name)
+        return models.logged_slots(calls, rows)
 
     def _chosen_weights(self) -> list[models.Weight]:
         weights, layers = models.weights_of(self._trainer), self._layers
         name = self._trainer.name
         return [x for x in weights if layers is None or layers.takes(x.row, x.layer, name)]
 
-    def _value(self, variable: Any, moment: Moment) -> Tensor:
-        return moment.state[id(variable)] if moment.state else variable
+    def _weight_values(self, state: Mapping[int, Tensor]) -> list[tuple[str, Tensor]]:
+        return [(x.tag, state.get(id(x.variable), x.variable)) for x in self._chosen_weights()]
 
     def _device(self, moment: Moment, call: Call) -> str:
         weights = getattr(call.operation, "trainable_weights", ())

@@ -1,16 +1,17 @@
 """Counts the batches of one `fit`, and opens `train_function` at the steps that are due."""
 
+import functools
 import inspect
 import itertools
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import keras
 
-from kerasdebug.capture.backend import load_backend
+from kerasdebug.capture.backend import Function, Glimpse, load_backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.errors import UsageError
 
@@ -34,6 +35,31 @@ class Moment:
     shares: Sequence[Any]
     state: Mapping[int, Tensor]
     waited: float
+
+
+@dataclass(slots=True)
+class Outcome:
+    """A call of `train_function` that has just ended, before any other callback hears of it.
+
+    Attributes:
+        trained: The batches that this `fit` had trained on before it.
+        glimpse: What it took.
+        batches: Its batches, if it was opened.
+        result: What it gave.
+        loss: The loss in its logs, which is a running mean, or their sum if there is no total.
+        waited: The seconds for which training waited for its batches, if that was seen.
+        seconds: The seconds that it ran for, after that wait.
+        begins_epoch: Whether it is an epoch's first.
+    """
+
+    trained: int
+    glimpse: Glimpse
+    batches: Sequence[Any]
+    result: Any
+    loss: float
+    waited: float | None
+    seconds: float
+    begins_epoch: bool
 
 
 class Observer(Protocol):
@@ -69,12 +95,12 @@ class Tap(keras.callbacks.Callback):
     def __init__(self, model: Any, siblings: list[Any]) -> None:
         super().__init__()
         self.is_mid_epoch = False
-        self.step_began = 0.0  # When the last opened step itself began, by `perf_counter`.
         self._trainer = model
         self._siblings = siblings
         self._backend = load_backend()
         self._observers: list[Observer] = []
         self._stepped: list[Observer] = []
+        self._followers: list[Callable[[Outcome], None]] = []
         self._progress: _Progress | None = None
         self._before_epoch = 0
         self._groups = itertools.count()
@@ -96,6 +122,11 @@ class Tap(keras.callbacks.Callback):
             tap._observers.append(observer)
         return tap
 
+    def follow(self, follower: Callable[[Outcome], None]) -> None:
+        """Tell it of every step, even if a callback such as `TerminateOnNaN` then raises."""
+        if follower not in self._followers:
+            self._followers.append(follower)
+
     def on_train_begin(self, logs: Any = None) -> None:
         self._has_begun = True
         self._group_size = int(self._trainer.steps_per_execution)
@@ -112,7 +143,9 @@ class Tap(keras.callbacks.Callback):
         trained = self._before_epoch + batch - self._missing
         due = [observer for observer in self._observers if observer.is_due(trained)]
         if due or (self._group_size > 1 and self._may_be_short(batch)):
-            self._wrap(due, trained)
+            self._wrap(functools.partial(self._open, due), trained)
+        elif self._followers:
+            self._wrap(self._glimpse, trained)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Counted here, because data of unknown length begins one batch that never comes.
@@ -148,41 +181,78 @@ class Tap(keras.callbacks.Callback):
             return _Progress(last.origin + last.trained)
         return _Progress(updates)
 
-    def _wrap(self, due: list[Observer], trained: int) -> None:
+    def _wrap(self, run: Callable[..., Any], trained: int) -> None:
         attributes = vars(self._trainer)
         original = attributes["train_function"]
         idle = time.perf_counter() - self._idle_since
 
         def tapped(*arguments: Any) -> Any:
             attributes["train_function"] = original
-            try:
-                pending = self._backend.open_step(self._trainer, arguments)
-            except StopIteration:
-                # Older Keras runs a part of the step, seeds included, before it finds no data.
-                return original(*arguments)
-            self._missing += self._group_size - len(pending.batches)
-            assert self._progress is not None
-            batch, waited = pending.batches[0], idle if pending.waited is None else pending.waited
-            moment = Moment(
-                trained,
-                self._progress.origin,
-                batch,
-                pending.shares or [batch],
-                pending.state,
-                waited,
-            )
-            try:
-                for observer in due:
-                    observer.before_step(moment)
-            except BaseException:
-                self._backend.abandon_step(self._trainer, pending)
-                raise
-            self.step_began = time.perf_counter()
-            result = original(*pending.arguments)
-            self._stepped = due
-            return result
+            return run(original, arguments, trained, idle)
 
         attributes["train_function"] = tapped
+
+    def _glimpse(self, original: Function, arguments: Any, trained: int, idle: float) -> Any:
+        began = time.perf_counter()
+        result, glimpse = self._backend.glimpse_step(original, arguments)
+        waited = glimpse.waited
+        if waited is not None:
+            began += waited
+        elif glimpse.items:
+            waited = idle
+        self._tell(trained, glimpse, (), result, waited, began)
+        return result
+
+    def _open(
+        self, due: list[Observer], original: Function, arguments: Any, trained: int, idle: float
+    ) -> Any:
+        try:
+            pending = self._backend.open_step(self._trainer, arguments)
+        except StopIteration:
+            # Older Keras runs a part of the step, seeds included, before it finds no data.
+            return original(*arguments)
+        self._missing += self._group_size - len(pending.batches)
+        assert self._progress is not None
+        batch, waited = pending.batches[0], idle if pending.waited is None else pending.waited
+        shares = pending.shares or [batch]
+        moment = Moment(trained, self._progress.origin, batch, shares, pending.state, waited)
+        try:
+            for observer in due:
+                observer.before_step(moment)
+        except BaseException:
+            self._backend.abandon_step(self._trainer, pending)
+            raise
+        glimpse = Glimpse([], chance=self._backend.chance())
+        began = time.perf_counter()
+        result = original(*pending.arguments)
+        self._stepped = due
+        if self._followers:
+            self._tell(trained, glimpse, pending.batches, result, waited, began)
+        return result
+
+    def _tell(
+        self,
+        trained: int,
+        glimpse: Glimpse,
+        batches: Sequence[Any],
+        result: Any,
+        waited: float | None,
+        began: float,
+    ) -> None:
+        loss = _loss_in(self._backend.logs_in(result))  # This waits for the step to end.
+        seconds, is_first = time.perf_counter() - began, not self.is_mid_epoch
+        outcome = Outcome(trained, glimpse, batches, result, loss, waited, seconds, is_first)
+        for follower in self._followers:
+            follower(outcome)
+
+
+def _loss_in(logs: Any) -> float:
+    try:
+        names = ["loss"] if "loss" in logs else [x for x in logs if "loss" in x.lower()]
+        values = (logs[name] for name in names)
+        return sum(float(x.detach() if hasattr(x, "detach") else x) for x in values)
+    except (TypeError, ValueError, AttributeError, RuntimeError):  # Logs may hold anything.
+        return 0.0
 
 
 def _running_callbacks() -> list[Any]:

@@ -1,10 +1,12 @@
 """Prints lines during `fit` without breaking its progress bar."""
 
+import contextlib
 import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from kerasdebug.diff.render import printable
 from kerasdebug.events.folders import remote_name
@@ -12,9 +14,12 @@ from kerasdebug.events.folders import remote_name
 
 def say(text: str, over_bar: bool = False) -> None:
     """Print one line. With `over_bar` it takes the bar's place, and the bar goes on below it."""
-    stream = sys.stdout
-    if stream is None:
-        return
+    with contextlib.suppress(OSError, ValueError):  # Nobody is listening any more.
+        if sys.stdout is not None:
+            _write(sys.stdout, text, over_bar)
+
+
+def _write(stream: TextIO, text: str, over_bar: bool) -> None:
     erase = "\r\x1b[K" if stream.isatty() else "\r"
     line = f"{erase if over_bar else ''}kerasdebug: {printable(text)}\n"
     encoding = getattr(stream, "encoding", None) or "utf-8"

@@ -52,6 +52,27 @@ class PendingStep:
     shares: Sequence[Any] = ()
 
 
+@dataclass
+class Glimpse:
+    """What one call of `train_function` was seen to take, at next to no cost.
+
+    Attributes:
+        items: What it took from its iterator, for `Backend.batches_in`. Empty if that is hidden.
+        waited: The seconds that it waited for them, or None if `fit` had got them before.
+        chance: The state of the backend's own generator, if Keras's layers draw from one.
+    """
+
+    items: list[Any]
+    waited: float | None = None
+    chance: Any = None
+
+    def noting(self, fetch: Callable[[], Any]) -> Any:
+        start = time.perf_counter()
+        self.items.append(fetch())
+        self.waited = (self.waited or 0) + time.perf_counter() - start
+        return self.items[-1]
+
+
 class Backend(ABC):
     """The defaults suit a backend whose tensors never change."""
 
@@ -127,6 +148,35 @@ class Backend(ABC):
     def call_train_step(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> Any:
         """Run the model's own `train_step` in Python, and give its logs."""
         return model.train_step(self.copy_batch(batch))
+
+    def step_with_state(
+        self, model: Any, batch: Any, state: Mapping[int, Tensor]
+    ) -> tuple[Any, dict[int, Tensor]]:
+        """`call_train_step`, with the values that it returns for the variables, by `id`."""
+        return self.call_train_step(model, batch, state), {}
+
+    @abstractmethod
+    def glimpse_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, Glimpse]:
+        """Call `train_function` just as `fit` would, and note what it takes."""
+
+    def batches_in(self, model: Any, items: list[Any]) -> list[Any]:
+        """The whole batches among the items of a glimpse."""
+        return items
+
+    def logs_in(self, result: Any) -> Any:
+        """The logs in what `train_function` gave."""
+        return result
+
+    def state_in(self, model: Any, result: Any) -> Mapping[int, Tensor]:
+        """The variables' values in what `train_function` gave, where they don't hold them."""
+        return {}
+
+    def chance(self) -> Any:
+        """The state of the backend's own generator, if Keras's layers draw from one."""
+        return None
+
+    def set_chance(self, chance: Any) -> None:  # noqa: B027
+        """Put that generator back. Called inside `isolated`."""
 
     def differentiating(
         self, model: Any, recorded: list[dict[Any, Tensor]], watch: Callable[[], Any]

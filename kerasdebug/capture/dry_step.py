@@ -31,17 +31,21 @@ class StepRecord:
 
     Attributes:
         calls: Its rows.
-        activations: The outputs of the rows that were asked for.
+        values: The tensors that were asked for.
         gradients: By the variable's `id`: unscaled, and before clipping.
         losses: The batch's own, by the names of `loss_terms`.
         rates: Each optimizer's learning rate, by the order of their use.
+        scales: The loss scale of each of them that skips a step when gradients overflow.
+        after: What the step would leave in the variables that it changes, by `id`, if asked for.
     """
 
     calls: Mapping[str, Call]
-    activations: Mapping[Slot, Tensor]
+    values: Mapping[Slot, Tensor]
     gradients: Mapping[int, Tensor]
     losses: Mapping[str, Tensor]
     rates: Mapping[int, Tensor]
+    scales: Mapping[int, Tensor]
+    after: Mapping[int, Tensor]
 
 
 def loss_terms(named: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,20 +63,23 @@ class DryStep:
     Args:
         backend: The running backend.
         model: The model that trains.
-        choose_rows: Picks the rows whose outputs are wanted. None wants no activations.
+        choose_slots: Picks the tensors that are wanted. None wants none.
         gradients: Whether gradients are wanted.
+        updates: Whether the variables' next values are wanted.
     """
 
     def __init__(
         self,
         backend: Backend,
         model: Any,
-        choose_rows: Callable[[Mapping[str, Call]], set[str]] | None,
+        choose_slots: Callable[[Mapping[str, Call]], set[Slot]] | None,
         gradients: bool,
+        updates: bool = False,
     ) -> None:
         self._backend = backend
         self._model = model
-        self._choose_rows = choose_rows
+        self._choose_slots = choose_slots
+        self._wants_updates = updates
         self._wants_gradients = gradients
         self._journal = Journal(backend)
         self._runs = CompiledRuns(backend)
@@ -96,7 +103,10 @@ class DryStep:
             else:
                 depends_on = (repr(template), settings_of(layers))
                 calls, results = self._runs.call(step, parts, execution, depends_on)
-        return StepRecord(calls, *results)
+            values, gradients, losses, rates, scales, after = results
+            if self._wants_updates:
+                after = {**after, **self._journal.current()}
+        return StepRecord(calls, values, gradients, losses, rates, scales, after)
 
     def _step(self, batch: Any, state: Tensors) -> Result:
         backend, model = self._backend, self._model
@@ -106,10 +116,11 @@ class DryStep:
         if state:
             state = {**state, **{id(variable): zeros for variable, zeros in zeroed}}
         known = live_values(backend, model, state)
-        plan = Plan(None if self._choose_rows else frozenset())
+        plan = Plan(None if self._choose_slots else frozenset())
         watcher = Watcher(backend, members_of(layers), plan)
         terms: dict[Any, Tensor] = {}
         logs: Any = {}
+        after: dict[int, Tensor] = {}
         name_of = outermost_names(model)
 
         def name_outermost(layer: Any) -> str:
@@ -130,17 +141,22 @@ class DryStep:
             undo.enter_context(backend.differentiating(model, [watcher.values, terms], watch))
             undo.enter_context(watch())
             with contextlib.suppress(StopStep):
-                logs = backend.call_train_step(model, batch, state)
+                logs, after = backend.step_with_state(model, batch, state)
+            if self._wants_updates and backend.is_stateful:
+                now = ((v, old, scope.get_current_value(v)) for v, old in known if not v.trainable)
+                after = {id(v): backend.dense(new) for v, old, new in now if new is not old}
+                updates.catch_up()
 
         named = loss_terms(logs) if isinstance(logs, dict) else {}
         losses = {
             term: keras.ops.mean(backend.dense(keras.ops.convert_to_tensor(value)))
             for term, value in {**terms, **named}.items()
         }
-        rows = self._choose_rows(watcher.calls) if self._choose_rows else set()
-        outputs = {s: x for s, x in watcher.values.items() if s.role == "out" and s.row in rows}
+        slots = self._choose_slots(watcher.calls) if self._choose_slots else set()
+        values = {slot: x for slot, x in watcher.values.items() if slot in slots}
         gradients = updates.gradients if self._wants_gradients else {}
-        return watcher.calls, [outputs, gradients, losses, updates.rates]
+        after = after if self._wants_updates else {}
+        return watcher.calls, [values, gradients, losses, updates.rates, updates.scales, after]
 
 
 def _split_loss(

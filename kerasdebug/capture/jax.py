@@ -17,6 +17,8 @@ import numpy as np
 from kerasdebug.capture.backend import (
     Backend,
     FlatFunction,
+    Function,
+    Glimpse,
     Marked,
     PendingStep,
     Shapes,
@@ -168,13 +170,25 @@ class Jax(Backend):
         state, iterator = arguments
         stacked = _STACKS_GROUPS and model.steps_per_execution > 1
         items, waited = take(iterator, 1 if stacked else model.steps_per_execution)
-        values = {
-            id(variable): value
-            for variables, part in zip(_state_variables(model), state, strict=True)
-            for variable, value in zip(variables, part, strict=True)
-        }
-        batches = _unstack(items[0]) if stacked else items
-        return PendingStep(batches, (state, iter(items)), values, waited)
+        batches = self.batches_in(model, items)
+        return PendingStep(batches, (state, iter(items)), _by_id(model, state), waited)
+
+    def glimpse_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, Glimpse]:
+        (state, iterator), glimpse = arguments, Glimpse([])
+        noted = map(glimpse.noting, itertools.repeat(iterator.__next__))
+        return run(state, noted), glimpse
+
+    def batches_in(self, model: Any, items: list[Any]) -> list[Any]:
+        return _unstack(items[0]) if _STACKS_GROUPS and model.steps_per_execution > 1 else items
+
+    def logs_in(self, result: Any) -> Any:
+        return result[0]
+
+    def state_in(self, model: Any, result: Any) -> Mapping[int, Tensor]:
+        # `fit` is about to do this. Done now, an interrupt of ours can't lose the weights.
+        names = ("trainable", "non_trainable", "optimizer", "metrics")
+        model._jax_state = dict(zip((f"{x}_variables" for x in names), result[1], strict=True))
+        return _by_id(model, result[1])
 
     def abandon_step(self, model: Any, pending: PendingStep) -> None:
         # `fit` has emptied the variables, and fills them again only from a step that finished.
@@ -194,11 +208,17 @@ class Jax(Backend):
             yield
 
     def call_train_step(self, model: Any, batch: Any, state: Mapping[int, Tensor]) -> Any:
+        return self.step_with_state(model, batch, state)[0]
+
+    def step_with_state(
+        self, model: Any, batch: Any, state: Mapping[int, Tensor]
+    ) -> tuple[Any, dict[int, Tensor]]:
         values = tuple(
             [state[id(v)] if state else v.value for v in variables]
             for variables in _state_variables(model)
         )
-        return model.train_step(values, batch)[0]
+        logs, after = model.train_step(values, batch)
+        return logs, _by_id(model, after)
 
     @contextlib.contextmanager
     def differentiating(
@@ -276,6 +296,14 @@ def _state_variables(model: Any) -> tuple[list[Any], ...]:
         model.optimizer.variables if model.optimizer else [],
         model.metrics_variables,
     )
+
+
+def _by_id(model: Any, state: Any) -> dict[int, Tensor]:
+    return {
+        id(variable): value
+        for variables, part in zip(_state_variables(model), state, strict=True)
+        for variable, value in zip(variables, part, strict=True)
+    }
 
 
 def _unstack(group: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from kerasdebug.capture.backend import (
     Backend,
     FlatFunction,
     Function,
+    Glimpse,
     Marked,
     PendingStep,
     Shapes,
@@ -188,6 +189,25 @@ class TensorFlow(Backend):
         return PendingStep(
             [_without_optionals(batch) for batch in group], (iter(again),), {}, waited
         )
+
+    def glimpse_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, Glimpse]:
+        # Groups of steps, and older Keras, fetch inside their graph, where nothing is seen.
+        (iterator,), glimpse = arguments, Glimpse([])
+        fetch = getattr(iterator, "get_next_as_optional", None)
+        if fetch is None:
+            return run(iterator), glimpse
+        iterator.get_next_as_optional = lambda: (
+            glimpse.noting(fetch) if tf.executing_eagerly() else fetch()
+        )
+        try:
+            return run(iterator), glimpse
+        finally:
+            del iterator.get_next_as_optional
+
+    def batches_in(self, model: Any, items: list[Any]) -> list[Any]:
+        group = (item.get_value() for item in items if item.has_value())
+        shares = (_shares(model.distribute_strategy, batch) for batch in group)
+        return [tf.nest.map_structure(_join, *parts) for parts in shares]
 
     def stopping_at_gradient(self) -> AbstractContextManager[Any]:
         def stop(original: Function, tape: Any, target: Any, *args: Any, **kwargs: Any) -> None:

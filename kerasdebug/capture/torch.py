@@ -17,6 +17,7 @@ from kerasdebug.capture.backend import (
     Backend,
     FlatFunction,
     Function,
+    Glimpse,
     Marked,
     PendingStep,
     Shapes,
@@ -162,6 +163,18 @@ class Torch(Backend):
 
     def open_step(self, model: Any, arguments: tuple[Any, ...]) -> PendingStep:
         return PendingStep(list(arguments[0]), arguments, {})
+
+    def glimpse_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, Glimpse]:
+        glimpse = Glimpse(list(arguments[0]), chance=self.chance())
+        return run(*arguments), glimpse
+
+    def chance(self) -> Any:
+        return torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in _gpus_in_use()]
+
+    def set_chance(self, chance: Any) -> None:
+        torch.set_rng_state(chance[0])
+        for gpu, state in zip(_gpus_in_use(), chance[1], strict=False):
+            torch.cuda.set_rng_state(state, gpu)
 
     @contextlib.contextmanager
     def stopping_at_gradient(self) -> Iterator[None]:

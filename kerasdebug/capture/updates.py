@@ -33,6 +33,10 @@ class Journal:
         finally:
             self._restore()
 
+    def current(self) -> dict[int, Tensor]:
+        """The values that are about to be undone, by `id`."""
+        return {key: self._backend.read(self._variables[key]) for key in self._values}
+
     def _restore(self) -> None:
         try:
             for key in list(self._values):
@@ -52,11 +56,13 @@ class Updates:
     Attributes:
         gradients: By the variable's `id`: unscaled, and before clipping.
         rates: Each optimizer's learning rate, in the order of their use.
+        scales: The loss scale of each that skips a step when gradients overflow.
     """
 
     def __init__(self, backend: Backend, journal: Journal | None, scope: Any) -> None:
         self.gradients: dict[Any, Tensor] = {}
         self.rates: dict[Any, Tensor] = {}
+        self.scales: dict[Any, Tensor] = {}
         self._backend = backend
         self._journal = journal
         self._scope = scope
@@ -138,11 +144,13 @@ class Updates:
     def _note(self, optimizer: Any, gradients: Any, variables: list[Any]) -> None:
         if self._backend.current_scope() != self._trace:  # Its tensors can't leave the branch.
             return
+        scale = optimizer.scale_loss(1.0)
         if id(optimizer) not in self._optimizers:
+            if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+                self.scales[len(self.rates)] = keras.ops.convert_to_tensor(scale)
             self._optimizers.append(id(optimizer))
             rate = keras.ops.convert_to_tensor(optimizer.learning_rate) * 1
             self.rates[len(self.rates)] = rate
-        scale = optimizer.scale_loss(1.0)
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is not None and id(variable) not in self.gradients:
                 dense = self._backend.dense(gradient)

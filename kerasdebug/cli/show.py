@@ -1,4 +1,4 @@
-"""`kerasdebug show logs`: what each timeline says."""
+"""`kerasdebug show logs`: what each timeline says, and the findings in the summaries."""
 
 import argparse
 import dataclasses
@@ -11,35 +11,42 @@ from typing import Any
 from kerasdebug.diff.render import as_json, count, printable
 from kerasdebug.errors import UsageError, nearest
 from kerasdebug.events.answer import Answer, conclude
+from kerasdebug.events.findings import gather, open_all
 from kerasdebug.events.overview import Overview
+from kerasdebug.events.summary_reader import SummaryRun
 from kerasdebug.events.timeline import Timeline, open_logs
+from kerasdebug.stats.health.rules import PATIENCE
 
 _LISTED = 5
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser("show", help="say which layer went wrong in a log, and when")
+    parser = subparsers.add_parser("show", help="say what went wrong in a log, and when")
     add_log_arguments(parser)
     parser.add_argument("--step", type=int, help="print this step's report instead")
 
 
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     """Add what every command that reads a log takes."""
-    parser.add_argument("log_dir", help="the log_dir of a DiffCallback, or a folder above it")
-    parser.add_argument("--run", help="one timeline, by the name that `show` prints")
+    parser.add_argument("log_dir", help="the log_dir of a callback, or a folder above it")
+    parser.add_argument("--run", help="one run, by the name that `show` prints")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 
 def load(args: argparse.Namespace) -> tuple[list[Timeline], list[str]]:
     """Give the timelines that the arguments name, and print what could not be read."""
     logs = open_logs(args.log_dir)
-    for problem in logs.problems:
+    names = _choose(args, [line.name for line in logs.timelines], logs.problems)
+    return [line for line in logs.timelines if line.name in names], logs.problems
+
+
+def _choose(args: argparse.Namespace, names: list[str], problems: list[str]) -> list[str]:
+    for problem in problems:
         print(f"warning: {printable(problem)}", file=sys.stderr)
-    chosen = [line for line in logs.timelines if args.run in (None, line.name)]
-    if logs.timelines and not chosen:
-        near = nearest(args.run, (line.name for line in logs.timelines))
+    if names and args.run not in (None, *names):
+        near = nearest(args.run, names)
         raise UsageError(f"--run {args.run!r} names no timeline. Nearest: {near}.")
-    return chosen, logs.problems
+    return [name for name in names if args.run in (None, name)]
 
 
 def only(timelines: list[Timeline]) -> Timeline:
@@ -54,24 +61,51 @@ def only(timelines: list[Timeline]) -> Timeline:
 
 
 def run(args: argparse.Namespace) -> int:
-    timelines, problems = load(args)
     if args.step is not None:
-        report = only(timelines).report(args.step)
+        report = only(load(args)[0]).report(args.step)
         print(json.dumps(as_json(report)) if args.json else report)
         faulty = report.faults or report.output.verdict not in ("ok", "unchecked")
         return 1 if faulty else 0 if report.ok else 3
 
+    timelines, runs, problems = open_all(args.log_dir)
+    names = _choose(args, [line.name for line in timelines] + [x.run for x in runs], problems)
+    timelines, runs = [x for x in timelines if x.name in names], [x for x in runs if x.run in names]
     answers = [(line, conclude(line, Overview(line))) for line in timelines]
+    found = gather(runs, answers)
     if args.json:
-        print(json.dumps({"timelines": [_json(*pair) for pair in answers], "problems": problems}))
-    elif answers:
-        print("\n\n".join(_text(*pair) for pair in answers))
+        result = {
+            "timelines": [_json(*pair) for pair in answers],
+            "summaries": [_summaries_json(each) for each in runs],
+            "findings": [finding.as_json() for finding in found],
+            "problems": problems,
+        }
+        print(json.dumps(result))
+    elif answers or runs:
+        print("\n\n".join([*(_text(*pair) for pair in answers), *map(_summaries_text, runs)]))
     else:
-        print(f"No checks in {printable(args.log_dir)}. Train with kerasdebug.DiffCallback().")
-    statuses = {answer.status for _, answer in answers}
+        print(
+            f"No checks or summaries in {printable(args.log_dir)}. Train with "
+            "kerasdebug.DiffCallback() or kerasdebug.SummaryCallback()."
+        )
+    is_clean = (answers or runs) and all(answer.status == "agrees" for _, answer in answers)
     # What could not be read may have held a fault.
-    unread = any(line.problems for line in timelines) if args.run else problems
-    return 1 if "fault" in statuses else 0 if statuses == {"agrees"} and not unread else 3
+    unread = [*(x.problems for x in timelines), *(x.problems for x in runs)]
+    return 1 if found else 0 if is_clean and not (any(unread) if args.run else problems) else 3
+
+
+def _summaries_json(run: SummaryRun) -> dict[str, Any]:
+    steps = {"first_step": run.first_step, "last_step": run.last_step}
+    return {"run": run.run, "logged_steps": run.logged, **steps}
+
+
+def _summaries_text(run: SummaryRun) -> str:
+    found = run.findings
+    verdict = count(len(found), "finding") if found else "No finding"
+    logged = f"{count(run.logged, 'logged step')}, from step {run.first_step} to {run.last_step}"
+    facts = [(f"step {x.step}", x.message) for x in found]
+    if not found and (run.last_step or 0) - (run.first_step or 0) < PATIENCE:
+        facts = [("note", f"Most health rules need logged steps that are {PATIENCE} apart.")]
+    return _block(f"{verdict} in {run.run} ({logged}).", facts)
 
 
 def _json(timeline: Timeline, answer: Answer) -> dict[str, Any]:
@@ -107,11 +141,15 @@ def _text(timeline: Timeline, answer: Answer) -> str:
         "at fault": faults,
         "unchecked": unchecked,
     }
+    return _block(f"{answer.sentence}.", facts.items())
+
+
+def _block(headline: str, facts: Iterable[tuple[str, str]]) -> str:
     wrapper = textwrap.TextWrapper(
         100, subsequent_indent=" " * 13, break_long_words=False, break_on_hyphens=False
     )
-    lines = [wrapper.fill(printable(f"  {key:<11}{text}")) for key, text in facts.items() if text]
-    return "\n".join([printable(f"{answer.sentence}."), *lines])
+    lines = [wrapper.fill(printable(f"  {key:<10} {text}")) for key, text in facts if text]
+    return "\n".join([printable(headline), *lines])
 
 
 def _some(items: Iterable[str]) -> str:

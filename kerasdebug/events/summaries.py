@@ -11,26 +11,36 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from kerasdebug.diff.records import Array
 from kerasdebug.stats.pictures import png
+from kerasdebug.stats.snapshot import Numbers
 from kerasdebug.stats.statistics import Statistics
 
 Value: TypeAlias = summary_pb2.Summary.Value
 
+STATISTICS_PLUGIN = "kerasdebug_statistics"
 _STATISTICS = summary_pb2.SummaryMetadata(
-    plugin_data=summary_pb2.SummaryMetadata.PluginData(plugin_name="kerasdebug_statistics")
+    plugin_data=summary_pb2.SummaryMetadata.PluginData(plugin_name=STATISTICS_PLUGIN)
 )
 
 
-def scalar(tag: str, value: float) -> Value:
+def as_stored(value: float) -> float:
+    """A scalar as a reader will see it."""
     with np.errstate(over="ignore"):
-        tensor = make_tensor_proto(np.array(value).astype(np.float32))
+        return float(np.float32(value))
+
+
+def scalar(tag: str, value: float) -> Value:
+    tensor = make_tensor_proto(np.array(as_stored(value), np.float32))
     return Value(tag=tag, tensor=tensor, metadata=scalar_metadata.create_summary_metadata("", ""))
+
+
+def statistics(tag: str, found: Statistics) -> Value:
+    row = np.array(Numbers.of(found), np.float64)
+    return Value(tag=f"{tag}/statistics", tensor=make_tensor_proto(row), metadata=_STATISTICS)
 
 
 def histogram(tag: str, found: Statistics) -> list[Value]:
     """The finite values' histogram, all the statistics, and any NaN or Inf as scalars."""
-    numbers = [found.size, found.zeros, found.nans, found.infs]
-    row = np.array([*numbers, found.low, found.high, found.mean, found.spread], np.float64)
-    values = [Value(tag=f"{tag}/statistics", tensor=make_tensor_proto(row), metadata=_STATISTICS)]
+    values = [statistics(tag, found)]
     if found.finite:
         metadata = histogram_metadata.create_summary_metadata("", "")
         values.append(Value(tag=tag, tensor=make_tensor_proto(found.buckets()), metadata=metadata))

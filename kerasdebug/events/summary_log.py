@@ -11,6 +11,8 @@ from kerasdebug.events.folders import claim_folder
 from kerasdebug.events.records import EventFile
 from kerasdebug.events.summaries import Value
 
+FILE_SUFFIX = ".summaries"
+
 
 class SummaryLog:
     """Encodes and appends in the background. The first step decides whether a run is resumed."""
@@ -37,5 +39,5 @@ class SummaryLog:
     def _append(self, event: event_pb2.Event) -> None:
         if self._file is None:
             folder = claim_folder(self._log_dir, "summaries", resume=event.step > 0)
-            self._file = EventFile(folder, ".summaries")
+            self._file = EventFile(folder, FILE_SUFFIX)
         self._file.append(event)

@@ -1,18 +1,18 @@
 """What our hooks share: which runs train, step numbers, and the guard that lets training go on."""
 
-import contextlib
 import inspect
 import os
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
 
+from kerasdebug.callbacks.guard import Guarded
 from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
-from kerasdebug.errors import KerasDebugWarning, UsageError, brief
+from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.events.folders import prepare_log_dir
 from kerasdebug.events.remote.spool import finish_uploads
 from kerasdebug.sessions.graphs import Tensor
@@ -33,7 +33,7 @@ class _Due:
     variables: Values
 
 
-class WatchingHook(train.SessionRunHook, Generic[Plan]):  # type: ignore[name-defined]
+class WatchingHook(Guarded, train.SessionRunHook, Generic[Plan]):  # type: ignore[name-defined]
     """A hook that looks at the training runs that are due. It makes a plan for each kind."""
 
     def __init__(
@@ -60,7 +60,7 @@ class WatchingHook(train.SessionRunHook, Generic[Plan]):  # type: ignore[name-de
         self._plans: dict[tuple[tuple[str, ...], ...], Plan | None] = {}
         self._current: Plan | None = None
         self._due: _Due | None = None
-        self._warned: set[str] = set()
+        self._warned = set()
         self._has_looked = False
         self._failures = self._runs_in_step = 0
         if self._is_chief:
@@ -107,6 +107,7 @@ class WatchingHook(train.SessionRunHook, Generic[Plan]):  # type: ignore[name-de
         with self._guard("look", f"{type(self).__name__} failed at step {due.step}"):
             self._look(plan, due.variables | copied(run_values.results["values"]), due.step)
             self._failures = 0
+        self._after_look(plan, run_context.session, due.step)
         self._has_looked, self._due = True, None
         # The step itself is charged too, since fetching from it slows it down.
         now = time.monotonic()
@@ -145,6 +146,9 @@ class WatchingHook(train.SessionRunHook, Generic[Plan]):  # type: ignore[name-de
     def _look(self, plan: Plan, sources: Values, step: int) -> None:
         raise NotImplementedError
 
+    def _after_look(self, plan: Plan, session: Any, step: int) -> None:
+        pass
+
     def _finish(self, session: Any) -> None:
         raise NotImplementedError
 
@@ -168,24 +172,11 @@ class WatchingHook(train.SessionRunHook, Generic[Plan]):  # type: ignore[name-de
             message = f"The global step stays at {step}, so no later step is due. Advance it"
             self._warn_once("stuck", f"{message}: {_ADVANCE_IT}.")
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, KerasDebugWarning, stacklevel=2)
+    def _warn(self, message: str) -> None:
+        warnings.warn(message, KerasDebugWarning, stacklevel=3)
 
-    @contextlib.contextmanager
-    def _guard(self, topic: str, what: str) -> Iterator[None]:
-        """Turn a failure into one warning. Only a bad argument, up to the first look, raises."""
-        try:
-            yield
-        except KerasDebugWarning:  # The user has made warnings errors.
-            raise
-        except Exception as error:
-            is_usage = isinstance(error, UsageError)
-            if is_usage and not self._has_looked:
-                raise
-            reason = str(error).rstrip(".") if is_usage else brief(error)
-            self._warn_once(topic, f"{what}: {reason}. Training goes on.")
+    def _may_raise(self, error: UsageError) -> bool:
+        return not self._has_looked
 
 
 def _is_worker() -> bool:

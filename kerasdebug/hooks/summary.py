@@ -1,10 +1,13 @@
 """`SummaryHook`: activations, gradients, weights and losses for TensorBoard's dashboards."""
 
+import math
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from kerasdebug.callbacks import terminal
 from kerasdebug.callbacks.schedule import Schedule
 from kerasdebug.errors import UsageError
 from kerasdebug.hooks.base import WatchingHook
@@ -13,6 +16,8 @@ from kerasdebug.sessions.places import place_in
 from kerasdebug.sessions.queues import Queues
 from kerasdebug.sessions.runs import Capture, Run, Values
 from kerasdebug.sessions.summaries import Choices, Summaries, graph_bytes
+from kerasdebug.stats.findings import Finding
+from kerasdebug.stats.health.rules import FIRST_NAN
 from kerasdebug.summaries.recorder import Recorder, checked_decay
 from kerasdebug.targets.words import Words
 
@@ -27,7 +32,8 @@ class SummaryHook(WatchingHook[Summaries]):
             session.run(train_op)  # tensorboard --logdir logs
 
     The values are those of the real batch, from before its update. Tensors that are not given
-    are found in the graph, and an empty list logs none.
+    are found in the graph, and an empty list logs none. What the health rules find in them is
+    printed once, and `kerasdebug.findings` gives it again.
 
     Args:
         log_dir: Where the summaries go, under `summaries/`.
@@ -88,7 +94,12 @@ class SummaryHook(WatchingHook[Summaries]):
 
     def _take(self, values: Values) -> None:
         for term, value in values.items():
-            self._recorder.averages[term].add(float(np.sum(value)))
+            self._recorder.averages[term].add(loss := float(np.sum(value)))
+            if not math.isfinite(loss):
+                # The step that a run gives races with its update.
+                evidence = f"The loss term {term!r} turned {loss} at this step or the one before."
+                finding = Finding("nan", None, self._seen_step, evidence, FIRST_NAN.advice)
+                _say(self._recorder.report(finding, self._seen_step))
 
     def _before_look(self, plan: Summaries, session: Any, step: int) -> None:
         with self._guard("weights", f"The weights and queues at step {step} could not be logged"):
@@ -100,6 +111,11 @@ class SummaryHook(WatchingHook[Summaries]):
             with self._guard("graph", "The graph could not be logged"):
                 self._recorder.log.add_graph(step, graph_bytes(self._graph))
         plan.log_step(self._recorder, sources, step)
+
+    def _after_look(self, plan: Summaries, session: Any, step: int) -> None:
+        with self._guard("health", f"The health of step {step} could not be judged"):
+            plan.log_update(self._recorder, session, step)
+            _say(self._recorder.conclude(step))
         self._mention_failure()
 
     def _finish(self, session: Any) -> None:
@@ -110,3 +126,8 @@ class SummaryHook(WatchingHook[Summaries]):
         with self._guard("store", f"Summaries could not be stored in {self._folder}"):
             if error := self._recorder.log.jobs.take_error():
                 raise error
+
+
+def _say(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        terminal.say(str(finding))

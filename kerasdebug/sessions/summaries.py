@@ -10,16 +10,18 @@ import tensorflow as tf
 from kerasdebug.arguments import whole_number
 from kerasdebug.errors import UsageError
 from kerasdebug.sessions import graphs, replay
-from kerasdebug.sessions.forward import Forward
-from kerasdebug.sessions.graphs import Tensor
+from kerasdebug.sessions.forward import Forward, Origin
+from kerasdebug.sessions.graphs import Op, Tensor
 from kerasdebug.sessions.losses import find_losses, terms_of
 from kerasdebug.sessions.places import Place
 from kerasdebug.sessions.runs import Capture, Run, Values
 from kerasdebug.sessions.updates import Gradient, find_gradient, find_rates
 from kerasdebug.stats.pictures import looks_like_images
+from kerasdebug.stats.units import Units
 from kerasdebug.summaries.recorder import Recorder
 
 _IMAGES = 3
+_KERNEL_OPS = ("MatMul", "BatchMatMulV2", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _LARGEST_CONSTANT = 1024  # In bytes. A larger one may be a whole data set.
 
 
@@ -75,6 +77,9 @@ class Summaries:
         self.running_losses = {term: x for term, x in self._terms.items() if run.provides(x)}
         given = choices.activations
         self._activations = forward.activations() if given is None else given
+        hidden = graphs.ancestors(_kernel_ops(forward), run.makers)
+        self._units = {row: _units_of(x, forward, hidden) for row, x in self._activations.items()}
+        self._inputs = _raw_inputs(forward) if self._activations else {}
         self._gradients = self._found(run) if choices.gradients is None else choices.gradients
         self._rates = find_rates(run)
         self._image_count, self._guesses_images = choices.image_count, choices.images is None
@@ -87,6 +92,7 @@ class Summaries:
         wanted = [
             *self._terms.values(),
             *self._activations.values(),
+            *self._inputs.values(),
             *(x for gradient in self._gradients for x in gradient.tensors),
             *self._rates,
             *self._images,
@@ -95,8 +101,13 @@ class Summaries:
         self._replay = replay.chained(place, self.capture.ops, self.capture.sources, wanted)
 
     def log_weights(self, recorder: Recorder, session: Any, step: int) -> None:
-        values = session.run(self._weights)
-        recorder.histograms(((tag, replay.widened(x)) for tag, x in values.items()), step)
+        recorder.weights(self._read_weights(session), step)
+
+    def log_update(self, recorder: Recorder, session: Any, step: int) -> None:
+        recorder.updated(self._read_weights(session), step)
+
+    def _read_weights(self, session: Any) -> list[tuple[str, Any]]:
+        return [(tag, replay.widened(x)) for tag, x in session.run(self._weights).items()]
 
     def log_step(self, recorder: Recorder, sources: Values, step: int) -> None:
         """Replay the step, and log all but the weights."""
@@ -105,7 +116,9 @@ class Summaries:
         for term, value in raw.items():
             recorder.averages[term].add(value)
         recorder.losses(raw, step)
-        recorder.activations(((row, values[x.name]) for row, x in self._activations.items()), step)
+        outputs = ((row, values[x.name]) for row, x in self._activations.items())
+        recorder.activations(outputs, step, self._units)
+        recorder.layer_inputs(((row, values[x.name]) for row, x in self._inputs.items()), step)
         recorder.histograms(
             ((f"{x.variable.op.name}/gradients", x.dense(values)) for x in self._gradients), step
         )
@@ -128,6 +141,32 @@ class Summaries:
                 f"No gradient was found for {names or 'any variable'}. Pass grads_and_vars=."
             )
         return [gradient for gradient in found.values() if gradient is not None]
+
+
+def _kernel_ops(forward: Forward) -> list[Op]:
+    products = (op for op in forward.ops if op.type in _KERNEL_OPS)
+    return [op for op in products if forward.origin(op.inputs[1]) == Origin.WEIGHTS]
+
+
+def _units_of(tensor: Tensor, forward: Forward, hidden_layers: set[Op]) -> Units:
+    maker = forward.maker(tensor)
+    behind = maker.inputs[0].op.node_def.attr if maker.inputs else {}
+    is_channels_first = "data_format" in behind and behind["data_format"].s.startswith(b"NC")
+    is_float16 = tensor.dtype.base_dtype == tf.float16
+    axis = 1 if is_channels_first else -1
+    return Units(maker.type.lower(), axis, maker not in hidden_layers, is_float16)
+
+
+def _raw_inputs(forward: Forward) -> dict[str, Tensor]:
+    """Where data first meets a kernel, unless a batch normalization comes right after."""
+    found = {}
+    for op in _kernel_ops(forward):
+        data, users = op.inputs[0], op.outputs[0].consumers()
+        is_raw = forward.origin(data) & (Origin.BATCH | Origin.WEIGHTS) == Origin.BATCH
+        is_normalized = any("BatchNorm" in x.type or "moments/" in x.name for x in users)
+        if is_raw and not is_normalized and op not in forward.run.hidden:
+            found[graphs.scope_of(op.name) or op.name] = data
+    return found
 
 
 def graph_bytes(graph: Any) -> bytes:

@@ -1,21 +1,23 @@
 """Which of a model's tensors are logged, and under what names."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kerasdebug.capture.backend import dtype_of, load_backend
+from kerasdebug.capture.backend import dtype_of, is_dense_float, load_backend
 from kerasdebug.capture.calls import Call, Slot, Tensor
 from kerasdebug.capture.entries import build_for_input, subject_of_input
 from kerasdebug.checker.sides import run_reference
+from kerasdebug.summaries.recorder import Recorder
+from kerasdebug.summaries.roles import raw_inputs, units_of
 from kerasdebug.summaries.tensors import is_real
 from kerasdebug.targets.local import LocalTarget, Setup
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A trainable weight, with its layer and that layer's row name."""
+    """A weight, with its layer and that layer's row name."""
 
     tag: str
     variable: Any
@@ -23,9 +25,9 @@ class Weight:
     layer: Any
 
 
-def weights_of(model: Any) -> list[Weight]:
-    """Each trainable weight once, tagged `<layer>/<weight>`."""
-    trainable = {id(variable) for variable in model.trainable_variables}
+def weights_of(model: Any, among: Sequence[Any] | None = None) -> list[Weight]:
+    """Each trainable weight once, or each of these, tagged `<layer>/<weight>`."""
+    wanted = set(map(id, model.trainable_variables if among is None else among))
     found, seen = [], set()
     taken: Counter[str] = Counter()
 
@@ -35,9 +37,9 @@ def weights_of(model: Any) -> list[Weight]:
 
     def visit(layer: Any, row: str) -> None:
         seen.add(id(layer))
-        for variable in layer._trainable_variables:
-            if id(variable) in trainable:
-                trainable.remove(id(variable))
+        for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
+            if id(variable) in wanted:
+                wanted.remove(id(variable))
                 tag = distinct(f"{row or model.name}/{variable.name}")
                 found.append(Weight(tag, variable, row, layer))
         for child in layer._layers:
@@ -58,18 +60,39 @@ def logged_rows(calls: Mapping[str, Call]) -> set[str]:
     }
 
 
-def named_outputs(values: Mapping[Slot, Tensor], model: Any) -> Iterator[tuple[str, Tensor]]:
-    for slot, tensor in values.items():
-        if is_real(dtype_of(tensor)):
-            yield slot.row or model.name, tensor
+def log_rows(
+    recorder: Recorder,
+    model: Any,
+    calls: Mapping[str, Call],
+    passes: Sequence[Mapping[Slot, Tensor]],
+    step: int,
+) -> None:
+    """Log the outputs and the raw inputs in these passes, of which each replica has one."""
+
+    def named(role: str) -> list[tuple[str, Tensor]]:
+        pairs = (pair for values in passes for pair in values.items())
+        return [
+            (s.row or model.name, x) for s, x in pairs if s.role == role and is_real(dtype_of(x))
+        ]
+
+    if outputs := named("out"):
+        recorder.activations(outputs, step, units_of(calls, model.name))
+    # A sparse input may be far too large to be made dense.
+    if inputs := [(row, x) for row, x in named("in") if is_dense_float(x) or "int" in dtype_of(x)]:
+        recorder.layer_inputs(inputs, step)
 
 
-def activations_of(model: Any, x: Any, training: bool) -> list[tuple[str, Tensor]]:
-    """Each row's outputs in one eager pass, which leaves the model as it was."""
+def logged_slots(calls: Mapping[str, Call], rows: set[str]) -> set[Slot]:
+    outputs = {slot for row in rows for slot in calls[row].slots("out")}
+    return outputs | {slot for slot in raw_inputs(calls) if slot.row in rows}
+
+
+def log_pass(recorder: Recorder, model: Any, x: Any, training: bool, step: int) -> None:
+    """Log the rows of one eager pass, which leaves the model as it was."""
     backend = load_backend()
     build_for_input(backend, model, x)
     place = LocalTarget(backend, model, Setup(backend.devices()[0], "eager", None))
     trace = run_reference(place, subject_of_input(backend, model, x, training, {}))
-    rows = logged_rows(trace.calls)
-    outputs = {s: value for s, value in trace.values.items() if s.role == "out" and s.row in rows}
-    return list(named_outputs(outputs, model))
+    slots = logged_slots(trace.calls, logged_rows(trace.calls))
+    values = {slot: value for slot, value in trace.values.items() if slot in slots}
+    log_rows(recorder, model, trace.calls, [values], step)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,11 +11,16 @@ from typing import Any
 import numpy as np
 
 from kerasdebug.errors import UsageError
-from kerasdebug.events import summaries
+from kerasdebug.events import health, summaries
 from kerasdebug.events.summary_log import SummaryLog
 from kerasdebug.stats.averages import MovingAverage
+from kerasdebug.stats.findings import Finding
+from kerasdebug.stats.health.monitor import Monitor
 from kerasdebug.stats.pictures import as_pixels
+from kerasdebug.stats.snapshot import Numbers, Snapshot
 from kerasdebug.stats.statistics import Statistics
+from kerasdebug.stats.units import Units
+from kerasdebug.summaries.movement import Movement
 from kerasdebug.summaries.tensors import as_array, statistics_of
 
 
@@ -25,15 +31,48 @@ def checked_decay(decay: float) -> float:
 
 
 class Recorder:
-    """Reduces tensors at once, and leaves encoding and writing to the background."""
+    """Reduces tensors at once, and leaves encoding and writing to the background.
+
+    It keeps the latest step's numbers, so that the health rules can run as training goes.
+    """
 
     def __init__(self, log_dir: Path, loss_decay: float) -> None:
         self.log = SummaryLog(log_dir)
         self.averages: dict[str, MovingAverage] = defaultdict(lambda: MovingAverage(loss_decay))
+        self._movement = Movement()
+        self._monitor = Monitor()
+        self._snapshot: Snapshot | None = None
+
+    def snapshot(self, step: int) -> Snapshot:
+        """What has been logged at this step."""
+        if self._snapshot is None:
+            self.log.add(step, lambda: [health.start()])
+        if self._snapshot is None or self._snapshot.step != step:
+            self._snapshot = Snapshot(step, time.time())
+        return self._snapshot
+
+    def conclude(self, step: int) -> tuple[Finding, ...]:
+        """Run the health rules on a step that is logged in full, and give what is new."""
+        before, self._monitor = self._monitor, self._monitor.after(self.snapshot(step))
+        return self._monitor.findings[len(before.findings) :]
+
+    def report(self, finding: Finding, step: int) -> tuple[Finding, ...]:
+        """Store what was found at this step in another way, and give it back if it is new."""
+        before, self._monitor = self._monitor, self._monitor.told(finding)
+        if self._monitor is not before:
+            self.log.add(step, lambda: [health.finding(finding)])
+            self.log.jobs.wait()  # The next callback may well end the process.
+        return self._monitor.findings[len(before.findings) :]
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         items = list(values.items())
+        self.snapshot(step).scalars.update((tag, summaries.as_stored(x)) for tag, x in items)
         self.log.add(step, lambda: (summaries.scalar(*item) for item in items))
+
+    def measures(self, values: Mapping[str, Mapping[str, float]], step: int) -> None:
+        """Write what only the health rules read."""
+        self.snapshot(step).add_measures(values)
+        self.log.add(step, lambda: [health.measures(values)])
 
     def losses(self, raw: Mapping[str, float], step: int) -> None:
         """Write these terms, and their averages as they stand."""
@@ -43,23 +82,53 @@ class Recorder:
 
     def histograms(self, tensors: Iterable[tuple[str, Any]], step: int) -> dict[str, Statistics]:
         """Write a histogram per tag. Tensors that share a tag count together."""
-        pairs = list(tensors)
-        found: dict[str, Statistics] = {}
-        for (tag, _), part in zip(pairs, statistics_of([x for _, x in pairs]), strict=True):
-            found[tag] = found[tag] + part if tag in found else part
+        found = self._reduce(list(tensors), step)
         self.log.add(
             step, lambda: (v for item in found.items() for v in summaries.histogram(*item))
         )
         return found
 
-    def activations(self, outputs: Iterable[tuple[str, Any]], step: int) -> None:
-        found = self.histograms(((f"{row}/activations", x) for row, x in outputs), step)
-        shares = {
-            tag.removesuffix("activations") + "sparsity": each.zeros / each.size
-            for tag, each in found.items()
-            if each.size
-        }
+    def weights(self, weights: Iterable[tuple[str, Any]], step: int) -> None:
+        pairs = list(weights)
+        self.histograms(pairs, step)
+        self.measures(self._movement.log(pairs, step), step)
+
+    def updated(self, weights: Iterable[tuple[str, Any]], step: int) -> None:
+        """Write how far the step has moved the weights that were logged before it."""
+        self.measures({"update": self._movement.since_logged(weights)}, step)
+
+    def layer_inputs(self, inputs: Iterable[tuple[str, Any]], step: int) -> None:
+        found = self._reduce([(f"{row}/layer_inputs", x) for row, x in inputs], step)
+        self.log.add(step, lambda: (summaries.statistics(*item) for item in found.items()))
+
+    def activations(
+        self, outputs: Iterable[tuple[str, Any]], step: int, units: Mapping[str, Units]
+    ) -> None:
+        tensors: dict[str, list[Any]] = defaultdict(list)
+        for row, tensor in outputs:
+            tensors[row].append(tensor)
+        pairs = ((f"{row}/activations", x) for row, parts in tensors.items() for x in parts)
+        found = dict(zip(tensors, self.histograms(pairs, step).values(), strict=True))
+        shares = {f"{row}/sparsity": x.zeros / x.size for row, x in found.items() if x.size}
         self.scalars(shares, step)
+        measures: dict[str, dict[str, float]] = {"dead": {}, "saturated": {}, "float16": {}}
+        for row, each in found.items():
+            kind = units.get(row, Units())
+            if kind.may_be_dead(each) and (dead := kind.dead_share([*map(as_array, tensors[row])])):
+                measures["dead"][row] = dead
+            if saturated := kind.saturated_share(each):
+                measures["saturated"][row] = saturated
+            if kind.is_float16:
+                measures["float16"][row] = 1
+        self.measures(measures, step)
+
+    def _reduce(self, pairs: list[tuple[str, Any]], step: int) -> dict[str, Statistics]:
+        found: dict[str, Statistics] = {}
+        for (tag, _), part in zip(pairs, statistics_of([x for _, x in pairs]), strict=True):
+            found[tag] = found[tag] + part if tag in found else part
+        for tag, each in found.items():
+            self.snapshot(step).add_tensor(tag, Numbers.of(each))
+        return found
 
     def images(self, tag: str, batch: Any, step: int) -> None:
         array = as_array(batch)

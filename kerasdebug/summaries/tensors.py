@@ -43,6 +43,15 @@ def as_array(tensor: Any) -> Array:
     return array
 
 
+def values_at(tensor: Any, places: Array) -> Array:
+    """A copy of some of a tensor's values, by their flat indices. No more leaves an accelerator."""
+    tensor = _unwrapped(tensor)
+    if _is_on_accelerator(tensor):
+        ops = sys.modules["keras"].ops
+        return as_array(ops.take(ops.reshape(tensor, (-1,)), places))
+    return np.take(as_array(tensor), places)
+
+
 def is_real(dtype: str) -> bool:
     return not dtype.startswith(("string", "complex", "object"))
 

@@ -86,17 +86,16 @@ class SummaryWriter:
 
     def activations(self, model: Any, x: Any, step: Any, *, training: bool = False) -> None:
         """Run `model(x)` without changing it, and log each layer's histogram and sparsity."""
-        from kerasdebug.summaries.models import activations_of
+        from kerasdebug.summaries.models import log_pass
 
-        at = self._step(step)
-        self._recorder.activations(activations_of(model, x, training), at)
+        log_pass(self._recorder, model, x, training, self._step(step))
 
     def weights(self, model: Any, step: Any) -> None:
         """Log a histogram of each trainable weight."""
         from kerasdebug.summaries.models import weights_of
 
         pairs = ((weight.tag, weight.variable) for weight in weights_of(model))
-        self._recorder.histograms(pairs, self._step(step))
+        self._recorder.weights(pairs, self._step(step))
 
     def gradients(self, model: Any, gradients: Iterable[Any], step: Any) -> None:
         """Log gradients, given in the order of `model.trainable_variables`. None is passed over."""

@@ -1,0 +1,37 @@
+"""The guard that lets training go on when we fail, for callbacks and hooks alike."""
+
+import contextlib
+from collections.abc import Iterator
+
+from kerasdebug.errors import KerasDebugWarning, UsageError, brief
+
+
+class Guarded:
+    """Gives one warning for each topic. `_warned` must be emptied when a run begins."""
+
+    _warned: set[str]
+
+    def _warn(self, message: str) -> None:
+        raise NotImplementedError
+
+    def _may_raise(self, error: UsageError) -> bool:
+        """Whether this is a bad argument, found early enough that raising loses no training."""
+        raise NotImplementedError
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._warn(message)
+
+    @contextlib.contextmanager
+    def _guard(self, topic: str, what: str) -> Iterator[None]:
+        """Turn a failure into one warning."""
+        try:
+            yield
+        except KerasDebugWarning:  # The user has made warnings errors.
+            raise
+        except Exception as error:
+            if isinstance(error, UsageError) and self._may_raise(error):
+                raise
+            reason = str(error).rstrip(".") if isinstance(error, UsageError) else brief(error)
+            self._warn_once(topic, f"{what}: {reason}. Training goes on.")

@@ -1,0 +1,1 @@
+"""Finds where a run's first NaN began, by training its last steps again."""

@@ -1,0 +1,231 @@
+"""Names the place in one step at which NaN or Inf began."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasdebug.capture.backend import Backend, is_dense_float
+from kerasdebug.capture.calls import Call, Plan, Pull, Slot, Tensor
+from kerasdebug.capture.dry_step import StepRecord
+from kerasdebug.capture.entries import subject_of_batch
+from kerasdebug.capture.objective import objective_of_batch
+from kerasdebug.capture.subject import Subject
+from kerasdebug.checker.backward.edges import edges_of
+from kerasdebug.diff.render import count
+from kerasdebug.summaries.models import weights_of
+from kerasdebug.summaries.roles import has_kernel, origin_of
+from kerasdebug.summaries.tensors import as_array
+from kerasdebug.targets.local import LocalTarget, Setup
+
+_CLEAN_DATA = "Drop or fill such values, and check the preprocessing for a division by 0."
+_GUARD_DOMAIN = "Keep each log, division and square root away from 0, as with a small epsilon."
+_FLOAT16 = "If it overflows, give the layer dtype='float32', or use mixed_bfloat16."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A finding without its step."""
+
+    kind: str
+    layer: str | None
+    evidence: str
+    advice: str
+
+
+def is_bad(tensor: Any) -> bool:
+    """Whether this is a dense float tensor that holds NaN or Inf."""
+    is_float = hasattr(tensor, "dtype") and is_dense_float(tensor)
+    return is_float and not np.isfinite(as_array(tensor)).all()
+
+
+def bad_data(batch: Any, part: str) -> Origin | None:
+    """Look at the "input", or else at the labels and the sample weights."""
+    parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    named = list(zip(("input", "labels", "sample weights"), parts, strict=False))
+    for name, nest in named[:1] if part == "input" else named[1:]:
+        for path, leaf in keras.tree.flatten_with_path(nest):
+            if is_bad(leaf):
+                values = np.atleast_1d(as_array(leaf))
+                first = tuple(map(int, np.argwhere(~np.isfinite(values))[0]))
+                rows = np.count_nonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
+                where = "".join(f"[{key!r}]" for key in path)
+                at = f", at index {list(first[1:])}" if first[1:] else ""
+                more = f" So do {count(int(rows) - 1, 'more example')}." if rows > 1 else ""
+                evidence = (
+                    f"The NaN began in the data: example {first[0]} of this batch has "
+                    f"{_word(values[first])} in its {name}{where}{at}.{more}"
+                )
+                return Origin(f"nan_{part}", None, evidence, _CLEAN_DATA)
+    return None
+
+
+def bad_weight(model: Any, variable: Any) -> tuple[str, str]:
+    """A weight's layer and its tag."""
+    named = (x for x in weights_of(model, model.weights) if x.variable is variable)
+    return next(((x.row or model.name, x.tag) for x in named), (model.name, variable.path))
+
+
+class Scene:
+    """One dry step with every tensor recorded. The variables must hold what it started from."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: Any,
+        batch: Any,
+        state: Mapping[int, Tensor],
+        record: StepRecord,
+    ) -> None:
+        self._backend, self._model, self._batch, self._state = backend, model, batch, state
+        self._record, self._calls = record, record.calls
+        self._is_bad = functools.cache(lambda slot: is_bad(record.values.get(slot)))
+        self.bad_terms = [term for term, loss in record.losses.items() if is_bad(loss)]
+        self.bad_gradients = {key for key, x in record.gradients.items() if is_bad(x)}
+
+    def before_backward(self) -> Origin | None:
+        """An origin in the data, the forward pass or the loss.
+
+        It is traced back from where it did harm, since masks and missing values are often NaN or
+        Inf on purpose.
+        """
+        is_harmed = bool(self.bad_terms or self.bad_gradients)
+        for call in self._calls.values():
+            slots = call.slots("in")[:1] if has_kernel(call) else []
+            if self.bad_terms:
+                slots += call.slots("loss") + (call.slots("out") if call.parent is None else [])
+            for slot in filter(self._is_bad, slots):
+                origin = self._trace_back(slot)
+                if is_harmed or origin.kind == "nan_input":
+                    return origin
+        if is_harmed and (labels := bad_data(self._batch, "labels")):
+            return labels
+        return self._in_loss() if self.bad_terms else None
+
+    def _trace_back(self, slot: Slot) -> Origin:
+        calls, order = self._calls, list(self._calls)
+        while True:
+            slot = origin_of(slot, calls)
+            # What a row is given was computed by its parent, from what that had seen by then.
+            owner = calls[slot.row].parent if slot.role == "in" else slot.row
+            earlier = [calls[name] for name in order[: order.index(slot.row)]]
+            seen = [] if owner is None else calls[owner].slots("in")
+            seen += [x for call in earlier if call.parent == owner for x in call.slots("out")]
+            if bad := [x for x in seen if self._is_bad(x)]:
+                # Beside a mask of -Inf, the NaN is what matters.
+                slot = max(bad, key=lambda x: np.isnan(as_array(self._record.values[x])).any())
+            elif owner is not None:
+                return self._in_forward(calls[owner], slot)
+            else:
+                evidence = "The NaN began in what train_step itself hands to its layers."
+                own = Origin("nan_forward", None, evidence, _GUARD_DOMAIN)
+                return bad_data(self._batch, "input") or own
+
+    def _in_forward(self, call: Call, slot: Slot) -> Origin:
+        name, values = (
+            call.name or self._model.name,
+            np.atleast_1d(as_array(self._record.values[slot])),
+        )
+        bad = values[~np.isfinite(values)]
+        inputs = {x: self._record.values[x] for x in call.slots("in")}
+        operation = None
+        with contextlib.suppress(Exception):
+            subject = Subject.of(self._backend, self._model, {}, self._state)
+            narrowed = subject.narrowed(call, inputs, {})
+            operation = self._place("eager").first_nonfinite_op(narrowed, Plan(frozenset()))
+        what = "an added loss" if slot.role == "loss" else f"{bad.size:,} of {values.size:,} values"
+        evidence = (
+            f"The NaN began in the forward pass of {name}, which gives {_word(bad[0])} in "
+            f"{what} from finite inputs{self._span(call)}."
+            + (f" The first operation to do so is {operation}." if operation else "")
+        )
+        advice = f"{_GUARD_DOMAIN} {_FLOAT16}" if call.compute_dtype == "float16" else _GUARD_DOMAIN
+        return Origin("nan_forward", name, evidence, advice)
+
+    def _in_loss(self) -> Origin:
+        term = next((x for x in self.bad_terms if x != "total"), "total")
+        outermost = [call for call in self._calls.values() if call.parent is None]
+        outputs = self._span(outermost[-1], "out") if outermost else ""
+        loss = "it" if term == "total" else f"its term {term!r}"
+        value = _word(as_array(self._record.losses[term]))
+        evidence = (
+            f"The NaN began in the loss: {loss} is {value}, though the labels and the model's "
+            f"outputs{outputs} are finite."
+        )
+        advice = f"{_GUARD_DOMAIN} Prefer from_logits=True, and check the labels' range."
+        return Origin("nan_loss", None, evidence, advice)
+
+    def in_backward(self) -> Origin:
+        """The row nearest the loss that is given a finite gradient and gives back none."""
+        with contextlib.suppress(Exception):
+            if origin := self._pull_back():
+                return origin
+        rows = {name: place for place, name in enumerate(self._calls)}
+        weights = [x for x in weights_of(self._model) if id(x.variable) in self.bad_gradients]
+        last = max(reversed(weights), key=lambda x: rows.get(x.row, -1), default=None)
+        evidence = "The NaN began in the backward pass, at a finite loss."
+        if last:
+            evidence += f" The last weight with a NaN or Inf gradient is {last.tag}."
+        advice = f"Look at that layer, its regularizer and all after it. {_GUARD_DOMAIN}"
+        return Origin("nan_gradient", last.row or None if last else None, evidence, advice)
+
+    def _pull_back(self) -> Origin | None:
+        backend, model = self._backend, self._model
+        execution = backend.training_execution(model)
+        place = self._place("eager" if execution == "compiled" else execution)
+        subject = subject_of_batch(backend, model, self._batch, True, self._state)
+        trace = place.run(subject, Plan())
+        objective = objective_of_batch(backend, model, self._batch, self._state)
+        assert objective.loss_gradient is not None
+        seeds = objective.loss_gradient(trace)
+        if any(map(is_bad, seeds.values())):
+            evidence = "The NaN began in the gradient of the loss, whose own value is finite."
+            return Origin("nan_loss", None, evidence, _GUARD_DOMAIN)
+        seeds |= {s: keras.ops.ones_like(x) for s, x in trace.values.items() if s.role == "loss"}
+        seeds = {slot: seed * (objective.scale or 1.0) for slot, seed in seeds.items()}
+        edges = edges_of(trace, objective.reaches_inputs)
+        shapes = {slot: shape for row in edges.values() for slot, shape in row.wanted.items()}
+        given = (slot for row in edges.values() for slot in row.given if slot.role != "loss")
+        shapes |= {slot: tuple(trace.values[slot].shape) for slot in given}
+        gradients = place.run(subject, Plan(pull=Pull(seeds, shapes))).values
+        bad = {slot for slot, gradient in gradients.items() if is_bad(gradient)}
+        for name, row in reversed(edges.items()):
+            is_clean = bad.isdisjoint(trace.calls[name].slots("out"))
+            made = bad.intersection(row.wanted)
+            if is_clean and any(_is_own(slot, name, trace.calls, bad) for slot in made):
+                evidence = (
+                    f"The NaN began in the gradient of {name or model.name}, which turns a finite "
+                    f"gradient into NaN or Inf. The loss and that layer's inputs"
+                    f"{self._span(self._calls[name])} are finite."
+                )
+                advice = (
+                    "The slope of a sqrt, norm or power at 0 is infinite, even in the branch that "
+                    "a where drops. Add a small epsilon before it."
+                )
+                return Origin("nan_gradient", name or model.name, evidence, advice)
+        return None
+
+    def _place(self, execution: str) -> LocalTarget:
+        device = self._backend.training_device(self._model)
+        return LocalTarget(self._backend, self._model, Setup(device, execution, None))
+
+    def _span(self, call: Call, role: Any = "in") -> str:
+        tensors = (self._record.values.get(slot) for slot in call.slots(role))
+        arrays = [as_array(x) for x in tensors if x is not None and is_dense_float(x)]
+        ends = [float(end) for x in arrays if x.size for end in (x.min(), x.max())]
+        return f" ({min(ends):.3g} to {max(ends):.3g})" if ends else ""
+
+
+def _is_own(slot: Slot, row: str, calls: Mapping[str, Call], bad: set[Slot]) -> bool:
+    """Whether a row's bad gradient at a slot came from no sublayer that ran after that slot."""
+    children = calls[row].children
+    later = children if slot.row == row else children[children.index(slot.row) + 1 :]
+    return not any(x in bad for child in later for x in calls[child].slots("in"))
+
+
+def _word(value: Any) -> str:
+    return "NaN" if np.isnan(value) else "Inf" if value > 0 else "-Inf"

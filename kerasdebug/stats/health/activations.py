@@ -1,0 +1,72 @@
+"""Rules about what goes into layers and comes out of them."""
+
+from kerasdebug.stats.health.history import History, Sign, Signs
+from kerasdebug.stats.snapshot import Snapshot
+
+_MOST = 0.9
+_FLOAT16_MAX = 65504.0
+_LARGE_INPUT = 20.0
+# Several pretrained networks expect pixels from which only the mean was taken.
+_LARGE_CENTRED_INPUT = 100.0
+_TINY_INPUT = 0.005
+
+
+def unscaled_inputs(now: Snapshot, past: History) -> Signs | None:
+    if not now.inputs:
+        return None
+    signs: dict[str | None, Sign] = {}
+    for row, x in now.inputs.items():
+        is_centred = x.low < 0 and abs(x.mean) < x.spread
+        is_large = x.rms > (_LARGE_CENTRED_INPUT if is_centred else _LARGE_INPUT)
+        if is_large or 0 < x.peak < _TINY_INPUT:
+            signs[row] = Sign(
+                f"The inputs are not scaled: {row} is given values from {x.low:.3g} to "
+                f"{x.high:.3g} (mean {x.mean:.3g}, standard deviation {x.spread:.3g}).",
+                # One odd batch says little about the data, unless it is all that there is.
+                is_enough=past.previous is None or row in past.ongoing,
+            )
+    return signs
+
+
+def dead_units(now: Snapshot, past: History) -> Signs | None:
+    if not now.activations:
+        return None
+    shares = now.measure("dead")
+    if "dead" not in now.measures:  # An older log tells only of layers that are dead as a whole.
+        is_cut = any(x.is_zero for x in now.gradients.values())
+        shares = {row: 1.0 for row, x in now.activations.items() if is_cut and x.size and x.is_zero}
+    least = 1.0 if past.has_learned(now) else _MOST
+    return {
+        row: Sign(f"{share:.0%} of the units of {row} are dead: they give 0 for the whole batch.")
+        for row, share in shares.items()
+        if share >= least
+    }
+
+
+def saturated_units(now: Snapshot, past: History) -> Signs | None:
+    if not now.activations:
+        return None
+    return {
+        row: Sign(
+            f"{row} is saturated: {share:.0%} of its outputs lie where its activation is flat, "
+            "so little gradient gets through."
+        )
+        for row, share in now.measure("saturated").items()
+        if share >= _MOST and not past.has_learned(now)
+    }
+
+
+def float16_range(now: Snapshot, past: History) -> Signs | None:
+    if not now.activations:
+        return None
+    signs: dict[str | None, Sign] = {}
+    for row in now.measure("float16"):
+        if (x := now.activations.get(row)) is None:
+            continue
+        # A mask is a huge negative number on purpose, but doesn't grow.
+        peak = x.peak if x.peak > 2 * past.first_peaks.get(row, x.peak) else x.high
+        if peak > _FLOAT16_MAX / 4:
+            signs[row] = Sign(
+                f"The outputs of {row} reach {peak:,.0f}, and float16 ends at {_FLOAT16_MAX:,.0f}."
+            )
+    return signs

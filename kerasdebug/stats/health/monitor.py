@@ -1,0 +1,80 @@
+"""Turns the rules' signs into findings: only those that last, and one for each cause."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from kerasdebug.diff.render import count
+from kerasdebug.stats.findings import Finding
+from kerasdebug.stats.health.history import History, Sign, Signs
+from kerasdebug.stats.health.progress import is_lost
+from kerasdebug.stats.health.rules import FIRST_NAN, NAN_KINDS, RULES, Rule
+from kerasdebug.stats.snapshot import Snapshot
+
+_EFFECTS = {rule.kind: frozenset(rule.explains.split()) - {rule.kind} for rule in RULES}
+# Gradients that overflow for good hold the weights still, however that was found.
+_EFFECTS["loss_scale"] = _EFFECTS["nan_gradient"]
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """The health of one `fit` so far. It never changes: each step gives a new one."""
+
+    findings: tuple[Finding, ...] = ()
+    history: History = field(default_factory=History)
+    suspicions: Mapping[str, Signs] = field(default_factory=dict)
+
+    def told(self, finding: Finding) -> "Monitor":
+        """Take in what was found in another way. Only the first NaN counts."""
+        if finding.kind in NAN_KINDS and any(x.kind in NAN_KINDS for x in self.findings):
+            return self
+        return replace(self, findings=(*self.findings, finding))
+
+    def after(self, now: Snapshot) -> "Monitor":
+        if not now.has_parts and not now.losses("raw"):  # A user's own scalar, by any count.
+            return self
+        if now.step < self.history.last_step:  # A checkpoint was restored.
+            return Monitor(self.findings).after(now)
+        if is_lost(now):
+            signs = FIRST_NAN.look(now, self.history) or {}
+            return self.told(_finding(FIRST_NAN, signs, now.step))
+        monitor, suspicions = self, dict(self.suspicions)
+        for rule in RULES:
+            before = suspicions.get(rule.kind, {})
+            signs = rule.look(
+                now, replace(self.history, ongoing=before) if before else self.history
+            )
+            if signs is None or not (signs or before):
+                continue
+            suspicions[rule.kind] = firsts = {
+                layer: before.get(layer) or _dated(sign, now.step) for layer, sign in signs.items()
+            }
+            ripe = {
+                layer: replace(sign, since=firsts[layer].since)
+                for layer, sign in signs.items()
+                if sign.is_enough and now.step - (firsts[layer].since or 0) >= rule.patience
+            }
+            if ripe and not monitor._explains(rule.kind, suspicions):
+                monitor = monitor.told(_finding(rule, ripe, now.step))
+        return Monitor(monitor.findings, self.history.after(now), suspicions)
+
+    def _explains(self, kind: str, suspicions: Mapping[str, Signs]) -> bool:
+        """Whether this was told, as itself, a cause or an effect, or its cause is about to be."""
+        told = {finding.kind for finding in self.findings}
+        causes = told | {other for other, signs in suspicions.items() if signs}
+        is_effect = any(kind in _EFFECTS.get(cause, ()) for cause in causes)
+        return is_effect or kind in told or not told.isdisjoint(_EFFECTS[kind])
+
+
+def _dated(sign: Sign, step: int) -> Sign:
+    return sign if sign.since is not None else replace(sign, since=step)
+
+
+def _finding(rule: Rule, signs: Signs, step: int) -> Finding:
+    layer, sign = next(iter(signs.items()))
+    others = (
+        f" The same holds for {count(len(signs) - 1, 'more layer')}."
+        if signs.keys() - {layer}
+        else ""
+    )
+    first = step if sign.since is None else sign.since
+    return Finding(sign.kind or rule.kind, layer, first, sign.evidence + others, rule.advice)

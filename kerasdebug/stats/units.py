@@ -1,0 +1,50 @@
+"""What the health rules need to know of a layer's units, beyond a histogram."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerasdebug.diff.records import Array
+from kerasdebug.stats.statistics import Statistics
+
+# Outside of these, the slope is under an eighth of its largest. They are edges of our bins.
+_RESPONSIVE = {"sigmoid": (1 / 32, 31 / 32), "tanh": (-15 / 16, 15 / 16)}
+# A unit that is silent on fewer values than this may just be selective.
+_LEAST_SAMPLES = 16
+# No more units are dead than values are zero, so a denser layer isn't read again.
+_LEAST_SPARSITY = 0.75
+
+
+@dataclass(frozen=True)
+class Units:
+    """What a row's outputs are.
+
+    Attributes:
+        function: The activation that gave them, in lower case, or "".
+        axis: The axis that counts the units.
+        is_output: Whether they leave the model, where saturating is being sure.
+    """
+
+    function: str = ""
+    axis: int = -1
+    is_output: bool = False
+    is_float16: bool = False
+
+    def may_be_dead(self, found: Statistics) -> bool:
+        is_sparse = found.size > 0 and found.zeros >= _LEAST_SPARSITY * found.size
+        return is_sparse and self.function in ("relu", "relu6")
+
+    def dead_share(self, parts: list[Array]) -> float | None:
+        """The share of units that are zero in every replica's part, if that is enough to tell."""
+        rank = parts[0].ndim
+        if rank < 2 or sum(x.size for x in parts) < _LEAST_SAMPLES * parts[0].shape[self.axis]:
+            return None
+        others = tuple(at for at in range(rank) if at != self.axis % rank)
+        return float(np.mean(np.max([x.max(axis=others) for x in parts], axis=0) == 0))
+
+    def saturated_share(self, found: Statistics) -> float | None:
+        """The share of a hidden sigmoid's or tanh's values that lie where it is flat."""
+        if self.function not in _RESPONSIVE or self.is_output or not found.finite:
+            return None
+        (low, high), (left, right, counts) = _RESPONSIVE[self.function], found.buckets().T
+        return float(counts[(right <= low) | (left >= high)].sum() / found.finite)
