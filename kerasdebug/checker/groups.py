@@ -1,6 +1,7 @@
 """Judges the rows that can't be run alone on the target, or whose rounding can't be imitated."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
@@ -10,10 +11,10 @@ from kerasdebug.capture.calls import Plan, Slot
 from kerasdebug.checker.harm import Harm
 from kerasdebug.checker.looks import count_nonfinite, largest_finite, measure_noise, worst_of
 from kerasdebug.checker.passes import Passes
-from kerasdebug.checker.rows import OK, Outcome, row_type
+from kerasdebug.checker.rows import OK, Outcome
 from kerasdebug.diff import limits, quantized, verdicts
 from kerasdebug.diff.limits import NumberFormat
-from kerasdebug.diff.measure import Measurement, measure
+from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.quantized import Grid
 from kerasdebug.diff.records import FAULTS, Array
 from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
@@ -47,6 +48,11 @@ class GroupJudge:
             if outcome.slot in self._calls[name].grids and outcome.judgement.verdict != "unchecked"
         }
         found |= Harm(self._passes, self._tolerance).weigh(weighed)
+        faults = [name for name, outcome in found.items() if outcome.judgement.verdict in FAULTS]
+        for name in faults[1:]:
+            if self._is_off_range(name, found[name].slot):
+                cause = f"it is fed values that {self._label(faults[0])} has already spoiled."
+                found[name] = replace(found[name], judgement=unchecked(cause), harm=math.nan)
         return {name: self._with_members(name, outcome) for name, outcome in found.items()}
 
     @functools.cached_property
@@ -96,20 +102,32 @@ class GroupJudge:
         return measured.within_limits if slot in self._calls[name].grids else is_healthy(measured)
 
     def _format(self, name: str, slot: Slot) -> NumberFormat:
-        grid = self._calls[name].grids.get(slot)
-        return grid.number_format if grid else self._passes.number_format(name)
+        if grid := self._calls[name].grids.get(slot):
+            return grid.number_format(self._passes.gives_probabilities(name))
+        return self._passes.number_format(name)
 
     def _measure(self, name: str, slot: Slot, noise: Array | None = None) -> Measurement:
         expected, actual = self._passes.pair(slot)
         fmt = self._format(name, slot)
-        found = measure(
-            expected,
-            actual,
-            fmt,
-            noise=None if noise is None else noise * (fmt.step / limits.FORMATS["float32"].step),
+        if noise is not None:
+            # A quantized step covers weights and inputs together, and each was jittered.
+            step = limits.QUANTIZED[fmt.name].step / 2 if fmt.name in limits.QUANTIZED else fmt.step
+            noise = noise * (step / limits.FORMATS["float32"].step)
+        against = functools.partial(
+            measure,
+            target=actual,
+            number_format=fmt,
+            noise=noise,
             channel_axis=self._passes.channel_axis(slot, expected.ndim),
             tolerance=self._tolerance,
         )
+        found, grid = against(expected), self._calls[name].grids.get(slot)
+        if grid and grid.step and not found.within_limits and not found.nonfinite:
+            cut = against(np.clip(expected, *grid.ends))
+            plain = self._passes.backend.to_numpy(self._passes.plain.values[slot])
+            if against(plain, target=np.clip(plain, *grid.ends)).within_limits:
+                return cut  # Its range fits, but earlier errors push values out of it.
+            return replace(found, element_ratio=cut.element_ratio)
         is_decision = expected.dtype.kind in "biu" and expected.shape == actual.shape
         if is_decision and fmt.step > limits.FORMATS["float32"].step and expected.size:
             # Rounding flips an argmax or a comparison at near ties.
@@ -161,6 +179,16 @@ class GroupJudge:
             if slot not in self._first[name] or slot.row == name
         )
 
+    def _is_off_range(self, name: str, slot: Slot | None) -> bool:
+        """Whether what it is fed gives values unlike those that its scales were calibrated on."""
+        passes, grid = self._passes, slot and self._calls[name].grids.get(slot)
+        if slot is None or not grid or not grid.step:
+            return False
+        plain, fed = (
+            passes.backend.to_numpy(x.values[slot]) for x in (passes.plain, passes.expected)
+        )
+        return relative_error(plain, fed) > limits.LOST_SIGNAL
+
     def _explain(self, name: str, slot: Slot, measured: Measurement) -> Judgement:
         passes, call = self._passes, self._passes.expected.calls[name]
         expected, actual = passes.pair(slot)
@@ -175,7 +203,7 @@ class GroupJudge:
         values = [passes.subject.weights[id(w)] for w in weights if id(w) in passes.subject.weights]
         largest = largest_finite([passes.backend.to_numpy(value) for value in values])
         evidence = Evidence(
-            row_type=row_type(call),
+            row_type="converted",
             number_format=fmt,
             measured=measured,
             # A file can't be tried in float32, so its weights stay in doubt.
@@ -189,7 +217,7 @@ class GroupJudge:
 
     def _is_clipped(self, grid: Grid, expected: Array, actual: Array, found: Measurement) -> bool:
         """Whether the ends of its range account for most of the difference."""
-        cut = measure(np.clip(expected, *grid.ends), actual, grid.number_format)
+        cut = measure(np.clip(expected, *grid.ends), actual, grid.number_format())
         return bool(grid.step) and (
             cut.within_limits or cut.max_abs_error < found.max_abs_error / 4
         )

@@ -12,10 +12,12 @@ from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.rows import Outcome
 from kerasdebug.diff import limits
 from kerasdebug.diff.measure import relative_error
-from kerasdebug.diff.quantized import lost_channels, too_coarse
+from kerasdebug.diff.quantized import channel_losses, lost_channels, too_coarse
 from kerasdebug.diff.records import Array
-from kerasdebug.diff.verdicts import Judgement
 from kerasdebug.progress import progress
+
+_ANSWER_STEPS = 4
+_LEAST_STEP = 2.0**-8  # That of quantized probabilities, for those that stay floats.
 
 
 class Harm:
@@ -41,15 +43,16 @@ class Harm:
                 show(f"{len(harms)} of {len(names)}")
                 slots = self._passes.own.calls[name].grids
                 harms[name] = self._error(self._outputs({s: self._change(s) for s in slots}))
-            usual = float(np.median([harm for harm in harms.values() if harm > 0] or [0]))
             found = {}
             for name, outcome in outcomes.items():
                 found[name] = outcome = replace(outcome, harm=harms.get(name, math.nan))
-                if outcome.judgement.verdict == "ok" and (loss := self._loss(name, outcome, usual)):
-                    found[name] = replace(outcome, judgement=loss)
+                if outcome.judgement.verdict == "ok":
+                    others = [harm for row, harm in harms.items() if row != name and harm > 0]
+                    usual = float(np.median(others or [0]))
+                    found[name] = self._loss(name, outcome, usual) or outcome
         return found
 
-    def _loss(self, name: str, outcome: Outcome, usual: float) -> Judgement | None:
+    def _loss(self, name: str, outcome: Outcome, usual: float) -> Outcome | None:
         passes, slot, measured = self._passes, outcome.slot, outcome.first
         assert slot is not None
         assert measured is not None
@@ -57,30 +60,46 @@ class Harm:
         if expected.dtype.kind != "f":
             return None
         share = self._tolerance * grid.lost_at
+        is_probability = passes.gives_probabilities(name)
         # Probabilities that nothing computes with are measured against 1.
-        is_answer = any(self._origin(final) == slot for final in self._finals)
-        if is_answer and passes.gives_probabilities(name):
+        is_answer = is_probability and any(self._origin(final) == slot for final in self._finals)
+        if is_answer and measured.max_abs_error <= _ANSWER_STEPS * max(grid.step, _LEAST_STEP):
             return None
-        is_large = measured.size >= limits.MIN_ELEMENTS_FOR_SHARES
-        if is_large and measured.error > share and outcome.harm > limits.MAX_OWN_ERROR:
-            return too_coarse(grid, measured)
+        notable = self._tolerance * limits.HARM_OF_LOST_PART
+        # Where every layer's rounding is amplified, that of a small part is too.
+        notable = max(notable, limits.HARM_ABOVE_USUAL * usual)
+
+        def fault(error: float) -> Outcome:
+            final = replace(measured, limit=share * measured.error / error, rms_ratio=error / share)
+            return replace(outcome, judgement=too_coarse(grid, measured, error), final=final)
+
+        if measured.size >= limits.MIN_ELEMENTS_FOR_SHARES:
+            if measured.error > share and outcome.harm > limits.MAX_OWN_ERROR:
+                return fault(measured.error)
+            # A large offset takes up the range, and leaves nothing for what varies.
+            if outcome.harm > notable and (spread := float(np.std(expected))) > 0:
+                error = measured.error * measured.reference_rms / spread
+                if error > share:
+                    return fault(error)
 
         axis = passes.channel_axis(slot, expected.ndim)
-        lost = lost_channels(expected, actual, axis, share)
-        if not lost.any():
+        losses = channel_losses(expected, actual, axis, share)
+        lost = losses > 1
+        if not lost.any() or is_answer:
             return None
         shape = [-1 if at == axis % expected.ndim else 1 for at in range(expected.ndim)]
         outputs = self._outputs({slot: self._change(slot) * lost.reshape(shape)})
-        limit = self._tolerance * limits.HARM_OF_LOST_CHANNELS
-        # Where every layer's rounding is amplified, that of a few channels is too.
-        if len(self._quantized_rows()) > 2:
-            limit = max(limit, limits.HARM_ABOVE_USUAL * usual)
-        if self._error(outputs) > limit or self._loses_output_channels(outputs, share):
-            return too_coarse(grid, measured, lost)
+        harm = self._error(outputs)
+        # What large channels drown may seem to do little harm, since they dominate the outputs too.
+        is_crowded = lost.mean() >= limits.CROWDED_OUT_CHANNELS and measured.error < share / 2
+        if (
+            harm > notable
+            or (is_crowded and not is_probability and harm > 0)
+            or self._loses_output_channels(outputs, share)
+        ):
+            final = replace(measured, channel_ratio=float(losses.max()))
+            return replace(outcome, judgement=lost_channels(grid, lost), final=final)
         return None
-
-    def _quantized_rows(self) -> list[str]:
-        return [name for name, call in self._passes.own.calls.items() if call.grids]
 
     def _loses_output_channels(self, outputs: Mapping[Slot, Array], share: float) -> bool:
         """An output's channels may be unrelated things, such as boxes and scores."""
@@ -90,7 +109,7 @@ class Harm:
             expected = passes.backend.to_numpy(passes.plain.values[slot])
             if expected.dtype.kind == "f" and not passes.gives_probabilities(origin.row):
                 axis = passes.channel_axis(origin, expected.ndim)
-                lost = lost_channels(expected, actual, axis, share)
+                lost = channel_losses(expected, actual, axis, share) > 1
                 if lost.size and lost.mean() >= limits.LOST_OUTPUT_CHANNELS:
                     return True
         return False

@@ -52,6 +52,8 @@ class OutputJudge:
                 return Metrics("unchecked", cause=f"the model raised on the target ({error}).")
         if not slots or any(slot in feeds for slot in slots):
             return Metrics("unchecked", cause="the model gives no tensor that can be compared.")
+        if not passes.target.takes_feeds and any(slot.role == "out" for slot in feeds):
+            return Metrics("unchecked", cause="the target draws random numbers of its own.")
         if any(slot not in untouched.values for slot in slots):
             return Metrics("wrong", symptom="differ", cause="the target gives fewer outputs.")
 

@@ -40,7 +40,7 @@ FORMATS = {
 # A quantized layer's step is the relative error that rounding its weights and inputs may add.
 QUANTIZED = {
     name: NumberFormat(name, step, 2.0**-126, 3.4e38)
-    for name, step in (("int8", 2.0**-7), ("float8", 2.0**-5), ("int4", 2.0**-3.5))
+    for name, step in (("int8", 2.0**-7), ("float8", 2.0**-5), ("int4", 2.0**-4))
 }
 
 # In allowances.
@@ -69,11 +69,12 @@ SATURATED = 0.875
 SPARSE_PLACES = 64
 LONG_SUM = 4096  # Terms.
 
-
-# Quantized layers. Shares of a tensor's or a channel's own size.
-LOST_SIGNAL = 0.3
-HARM_OF_LOST_CHANNELS = 0.1
+# Quantized layers.
+ROUNDING_IN_STEPS = 12**-0.5  # The rms error of rounding to the nearest step.
+LOST_SIGNAL = 0.3  # As a share of the tensor's or the channel's own size.
+HARM_OF_LOST_PART = 0.1
 HARM_ABOVE_USUAL = 4.0  # Times the median layer's harm.
+CROWDED_OUT_CHANNELS = 1 / 3  # The share that, wiped out beside others, is a fault by itself.
 LOST_OUTPUT_CHANNELS = 1 / 64  # A few of a wide embedding's are always small.
 MIN_ACTIVE_SHARE = 0.25  # A channel with fewer values that are not zero is never called lost.
 MIN_ACTIVE_VALUES = 4

@@ -11,6 +11,7 @@ from kerasdebug.diff.measure import Measurement
 from kerasdebug.diff.records import Array
 from kerasdebug.diff.verdicts import Judgement, as_number, as_share
 
+_CALIBRATE = "calibrate on data like this batch"
 _KEEP_FLOAT = "or leave it unquantized"
 
 
@@ -23,18 +24,23 @@ class Grid:
         step: The distance between the values that the output can take. Zero if it is a float.
         ends: The least and the greatest of these.
         roundings: How many operators round on the way from its inputs.
+        inner_step: The largest step of a tensor on that way.
+        saturates: Whether such a tensor often stands at the top of its range.
     """
 
     name: str
     step: float = 0.0
     ends: tuple[float, float] = (-math.inf, math.inf)
     roundings: int = 1
+    inner_step: float = 0.0
+    saturates: bool = False
 
-    @property
-    def number_format(self) -> NumberFormat:
+    def number_format(self, gives_probabilities: bool = False) -> NumberFormat:
         base, growth = limits.QUANTIZED[self.name], math.sqrt(self.roundings)
-        floor = base.floor + growth * self.step / 2
-        return NumberFormat(self.name, growth * base.step, floor, base.largest)
+        floor = base.floor + growth * self.step * limits.ROUNDING_IN_STEPS
+        # A logit's absolute error is a probability's relative one.
+        logits = self.inner_step * limits.ROUNDING_IN_STEPS if gives_probabilities else 0
+        return NumberFormat(self.name, growth * base.step + logits, floor, base.largest)
 
     @property
     def lost_at(self) -> float:
@@ -42,41 +48,49 @@ class Grid:
         return max(limits.LOST_SIGNAL, limits.CHANNEL_LIMIT * limits.QUANTIZED[self.name].step)
 
 
-def lost_channels(reference: Array, target: Array, axis: int, share: float) -> Array:
-    """Which channels are off by more than `share` of their own size.
+def channel_losses(reference: Array, target: Array, axis: int, share: float) -> Array:
+    """Each channel's error, in multiples of `share` of its own size.
 
     One that is seldom active, as some are behind a ReLU, has no size to speak of.
     """
     if reference.ndim < 2 or reference.shape != target.shape or not reference.size:
-        return np.zeros(0, bool)
+        return np.zeros(0)
     ours, theirs = (
         np.moveaxis(side, axis, -1).reshape(-1, side.shape[axis]).astype(np.float64)
         for side in (reference, target)
     )
     active = np.count_nonzero(ours, axis=0)
     is_active = active >= max(limits.MIN_ACTIVE_VALUES, limits.MIN_ACTIVE_SHARE * len(ours))
-    with np.errstate(invalid="ignore", over="ignore"):
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
         errors, sizes = np.sum(np.square(theirs - ours), axis=0), np.sum(np.square(ours), axis=0)
-    result: Array = is_active & (errors > share**2 * sizes)
-    return result
+        return np.where(is_active, np.nan_to_num(np.sqrt(errors / sizes) / share), 0)
 
 
-def too_coarse(grid: Grid, measured: Measurement, lost: Array | None = None) -> Judgement:
-    """Rounding explains the difference, but leaves too little of the tensor or of some channels."""
-    symptom = f"loses its signal in {grid.name}"
-    what = f"rounding moves its output by {as_share(measured.error)}"
-    if lost is not None:
-        symptom = f"loses channels in {grid.name}"
-        what = f"rounding wipes out {np.count_nonzero(lost):,} of its {len(lost):,} channels"
-    if grid.step and (lost is not None or _steps(grid, measured) <= 1):
-        low, high = map(as_number, grid.ends)
-        cause = (
-            f"{what}, since one step of {as_number(grid.step)} must cover all of {low} to {high}; "
-            f"bring the values that share this scale to one range, {_KEEP_FLOAT}."
-        )
-    else:
-        cause = f"{what}; centre its inputs and even out their ranges, {_KEEP_FLOAT}."
-    return Judgement("precision", symptom, cause)
+def too_coarse(grid: Grid, measured: Measurement, error: float) -> Judgement:
+    """Rounding explains the difference, but leaves too little. `error` is the share lost."""
+    what = f"rounding moves its output by {as_share(error)}"
+    what += "" if error == measured.error else " of its spread"
+    is_last_step = bool(grid.step) and _steps(grid, measured) <= 1
+    return Judgement(
+        "precision", f"loses its signal in {grid.name}", _why(grid, what, is_last_step)
+    )
+
+
+def lost_channels(grid: Grid, lost: Array) -> Judgement:
+    what = f"rounding wipes out {np.count_nonzero(lost):,} of its {len(lost):,} channels"
+    return Judgement(
+        "precision", f"loses channels in {grid.name}", _why(grid, what, bool(grid.step))
+    )
+
+
+def _why(grid: Grid, what: str, is_last_step: bool) -> str:
+    if not is_last_step:
+        return f"{what}; centre its inputs and even out their ranges, {_KEEP_FLOAT}."
+    low, high = map(as_number, grid.ends)
+    return (
+        f"{what}, since steps of {as_number(grid.step)} must cover {low} to {high}; "
+        f"bring the values that share this scale to one range, {_KEEP_FLOAT}."
+    )
 
 
 def beyond_rounding(
@@ -87,15 +101,20 @@ def beyond_rounding(
         (low, high), least, most = grid.ends, np.nanmin(reference), np.nanmax(reference)
         cause = (
             f"its outputs span {as_number(least)} to {as_number(most)}, but are cut off at "
-            f"{as_number(low)} and {as_number(high)}; calibrate on data like this batch."
+            f"{as_number(low)} and {as_number(high)}; {_CALIBRATE}."
         )
         return Judgement("precision", f"is clipped in {grid.name}", cause)
     what = f"its output is {as_share(measured.error)} off"
-    what += f" ({_steps(grid, measured):,.1f} steps)" if grid.step else ""
+    what += (
+        f" ({_steps(grid, measured):,.1f} steps)" if grid.step and measured.reference_rms else ""
+    )
     if measured.rms_ratio <= 1 and measured.scale_ratio <= 1:
         where = "a channel" if measured.channel_ratio > 1 else "an element"
         what = f"{where} of its output is up to {as_number(measured.max_abs_error)} off"
     what += f", {measured.ratio:,.1f} times the limit for {grid.name}"
+    if grid.saturates:
+        cause = f"{what}, as its inputs or inner values are cut off; {_CALIBRATE}."
+        return Judgement("precision", f"is clipped in {grid.name}", cause)
     outliers = "look for an outlier in its weights or inputs, which stretches their scale"
     if doubt:
         return Judgement("wrong", "computes something else", f"{what}; {doubt}, then {outliers}.")

@@ -59,7 +59,7 @@ def as_text(report: "Report") -> str:
         cells = zip(row, "><<<>>>>", widths, strict=False)
         lines.append("  ".join(f"{cell:{align}{width}}" for cell, align, width in cells))
     lines += ["", *_wrap(_totals(report, len(shown)), 2)]
-    lines += _wrap(_ranking(report), 1)
+    lines += _wrap(_ranking(report), 2)
     if report.unchecked:
         first = report.unchecked[0]
         lines += _wrap(f"{first.name} is unchecked: {first.cause}", 2)

@@ -13,7 +13,7 @@ from kerasdebug.diff.measure import Measurement
 from kerasdebug.diff.records import Verdict
 from kerasdebug.diff.render import count
 
-RowType = Literal["layer", "operation", "model"]
+RowType = Literal["layer", "operation", "model", "converted"]
 
 RAISES = "raises on the target"
 VOID = "it gives nothing but NaN or Inf, on both sides."
@@ -34,6 +34,7 @@ TO_FLOAT32 = {
     "layer": "give this layer dtype='float32'",
     "operation": "cast its inputs to float32",
     "model": "give the model itself dtype='float32'",
+    "converted": "rescale its weights, or convert it in float32",
 }
 
 

@@ -92,7 +92,13 @@ def _with_tensorflow(serve: Function, batch: list[Array], word: str) -> bytes:
         converter.target_spec.supported_types = [tf.float16]
     if word == "litert:int8":
         converter.representative_dataset = lambda: [dict(zip(names, batch, strict=True))]
-    return bytes(converter.convert())
+    try:
+        return bytes(converter.convert())
+    except Exception as error:
+        # It names the kinds of operation that it lacks, but not where they are.
+        graph = function.get_concrete_function().graph
+        places = [op.name for op in graph.get_operations() if f"'tf.{op.type}'" in str(error)]
+        raise ValueError("\n".join([str(error), *places])) from error
 
 
 def _with_keras(serve: Function, batch: list[Array], word: str) -> bytes:
@@ -120,4 +126,6 @@ def refusal(error: Exception, calls: Mapping[str, Call]) -> str:
         for name in filter(None, calls)
         if (mention := re.search(rf"(?<![\w.-]){re.escape(name)}(_\d+)?/", text))
     ]
+    if "op is neither" in reason or "No Op registered" in reason:
+        reason += ". The runtime lacks this operation: write the layer with others"
     return f"in layer {min(mentions)[2]!r}, {reason}" if mentions else reason

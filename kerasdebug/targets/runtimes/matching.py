@@ -20,7 +20,7 @@ _GUESSES_PER_POINT = 3
 _SIMILAR = 0.9
 _CURED = 0.5
 # A tensor that spans less than this share of its quantized range was given another's.
-_BORROWED_RANGE = 0.25
+_BORROWED_RANGE = 1 / 16
 
 Trial = tuple[tuple[Pair, ...], tuple[Slot, ...]]  # The pairs to add, and the points to free.
 
@@ -42,7 +42,7 @@ def match(graphs: Graphs, outputs: Mapping[Slot, View], show: Callable[[str], No
 
 class _Search:
     def __init__(self) -> None:
-        self._failed: set[Trial] = set()
+        self._failed: set[tuple[Slot, Trial]] = set()
 
     def bridge(self, anchors: Anchors) -> Anchors | None:
         """Try tensors in the gaps before pairs that differ, until one is confirmed."""
@@ -50,12 +50,12 @@ class _Search:
             if anchors.error(end) <= limits.SAME_TENSOR["float32"]:
                 continue
             for trial in itertools.islice(_distinct(_trials(anchors, end)), _TRIALS_PER_GAP):
-                if trial in self._failed or len(self._failed) >= _FAILED_TRIALS:
+                if (end, trial) in self._failed or len(self._failed) >= _FAILED_TRIALS:
                     continue
                 tried = anchors.plus(*trial)
                 if _confirms(anchors, tried, trial[0], end):
                     return _at_last_layer(tried, trial[0])
-                self._failed.add(trial)
+                self._failed.add((end, trial))
         return None
 
 
@@ -64,8 +64,10 @@ def _trials(anchors: Anchors, end: Slot) -> Iterator[Trial]:
     graphs, points, nodes = anchors.graphs, anchors.points_before(end), anchors.nodes_before(end)
     similar = [p for p in anchors.mutual(points, _SIMILAR) if p[1].node in nodes] if nodes else []
     yield from (((pair,), ()) for pair in similar[:2])
-    if similar:
-        yield tuple(similar), ()
+    # Branches that meet are confirmed only together. Earlier pairs would pass untried with them.
+    last = [a for a in similar if not any(graphs.point_leads_to(a[0], b) for b, _ in similar)]
+    if last:
+        yield tuple(last), ()
     if anchors.error(end) <= anchors.limit(end):
         return
     yield from _neighbours(anchors, end, points)

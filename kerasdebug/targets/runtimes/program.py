@@ -106,7 +106,9 @@ class Program(ABC):
 
     @property
     def visible(self) -> list[int]:
-        return [at for at, node in enumerate(self.nodes) if node.sources and not node.is_hidden]
+        """The tensors that say more than the batch does."""
+        nodes = enumerate(self.nodes)
+        return [at for at, node in nodes if (node.sources or node.scale) and not node.is_hidden]
 
 
 def precision_of(dtype: str) -> str:

@@ -3,10 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from kerasdebug.capture.calls import Call, Slot
 from kerasdebug.diff import limits
 from kerasdebug.diff.quantized import Grid
 from kerasdebug.targets.runtimes.anchors import Anchors
+
+# The share of values at the top of a range beyond which more of them must have been larger.
+_SATURATED = 0.05
 
 
 def converted_calls(calls: Mapping[str, Call], anchors: Anchors) -> dict[str, Call]:
@@ -50,6 +55,12 @@ def _grid(anchors: Anchors, point: Slot, precision: str) -> Grid:
         if node.precision in limits.QUANTIZED
         and (node.weights or any(nodes[source].scale != node.scale for source in node.sources))
     ]
-    grid = Grid(precision, roundings=max(1, len(rounding)))
+    inner = (node.scale.step for node in rounding if node.scale and node.scale != nodes[end].scale)
+    grid = Grid(precision, roundings=max(1, len(rounding)), inner_step=max(inner, default=0.0))
+    values = anchors.graphs.tensors.values
+    for at in anchors.nodes_before(point):
+        if (scale := nodes[at].scale) and at in values and values[at].size:
+            share = np.mean(values[at] > scale.ends[1] - scale.step / 2)
+            grid = replace(grid, saturates=grid.saturates or bool(share > _SATURATED))
     scale = nodes[end].scale
     return replace(grid, step=scale.step, ends=scale.ends) if scale else grid

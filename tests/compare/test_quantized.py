@@ -1,0 +1,119 @@
+"""Quantized layers: those of `model.quantize`, and LiteRT's."""
+
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import kerasdebug as kd
+from kerasdebug.diff import render
+from tests.support import chain, names, normal, only_on, row, seeded, to_numpy
+
+X = normal(32, 64)
+# Older Keras has no int4.
+MODES = [mode for mode in ("int8", "int4", "float8") if mode != "int4" or keras.version() >= "3.11"]
+
+
+def perceptron(flaw=None):
+    model = chain(
+        X,
+        layers.Dense(64, activation="relu", name="first"),
+        layers.Dense(64, name="second"),
+        layers.Dense(64, activation="relu", name="third"),
+        layers.Dense(10, name="last"),
+    )
+    second, third = (model.get_layer(name).kernel for name in ("second", "third"))
+    before, after = to_numpy(second).copy(), to_numpy(third).copy()
+    if flaw == "weight":  # It multiplies zeros, and so only stretches its column's scale.
+        before[:, 0], after[0, 3] = 0, 300
+    if flaw == "channel":  # The float model computes the same as without it.
+        before[:, 0] *= 1000
+        after[0] /= 1000
+    second.assign(before)
+    third.assign(after)
+    return model
+
+
+def quantized(model, mode, only=None):
+    copy = keras.models.clone_model(model)
+    copy.set_weights(model.get_weights())
+    # Keras collects garbage after each layer, which takes seconds.
+    with mock.patch("gc.collect"):
+        (copy.get_layer(only) if only else copy).quantize(mode)
+    return copy
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_healthy_quantized_model_raises_no_alarm(mode):
+    model = perceptron()
+    report = kd.compare(model, X, quantized(model, mode))
+    report.assert_ok(strict=True)
+    assert f"4 layers in {mode}" in str(report.target)
+    assert report.output_error > 1e-3
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("flaw", ["weight", "channel"])
+def test_the_layer_that_an_outlier_wrecks_is_named_and_ranked_first(flaw):
+    model = perceptron(flaw)
+    report = kd.compare(model, X, quantized(model, "int8"))
+    assert [(fault.name, fault.verdict) for fault in report.faults] == [("third", "precision")]
+    assert "outlier" in report.culprit.cause
+    assert report.by_harm[0].name == "third"
+
+
+def test_harm_is_the_output_error_with_that_layer_alone_quantized():
+    model, errors = perceptron(), {}
+    report, exact = kd.compare(model, X, quantized(model, "int8")), to_numpy(model(X))
+    for name in ("first", "second", "third", "last"):
+        moved = to_numpy(quantized(model, "int8", only=name)(X))
+        errors[name] = np.linalg.norm(moved - exact) / np.linalg.norm(exact)
+        assert row(report, name).harm == pytest.approx(errors[name], rel=1e-2)
+    ranking = sorted(errors, key=errors.get, reverse=True)
+    assert names(report.by_harm) == render.as_json(report)["by_harm"] == ranking
+    for text in (str(report), report._repr_html_()):
+        assert f"Most harm to the outputs: {ranking[0]} (" in text
+
+
+def test_a_float_layer_among_quantized_ones_keeps_its_tight_limits():
+    model = chain(X, layers.Dense(64), layers.LayerNormalization(name="norm"), layers.Dense(4))
+    second = quantized(model, "int8")
+    second.get_layer("norm").gamma.assign(np.full(64, 1.001, "float32"))
+    report = kd.compare(model, X, second)
+    assert [(fault.name, fault.verdict) for fault in report.faults] == [("norm", "wrong")]
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize(
+    ("word", "flaw", "culprit"),
+    [
+        ("litert:dynamic", "channel", "third"),  # It rounds its inputs.
+        ("litert:int8", "channel", "second"),  # It rounds its outputs.
+        ("litert:int8", "weight", "third"),
+    ],
+)
+def test_litert_has_the_layer_that_an_outlier_wrecks_named(word, flaw, culprit):
+    report = kd.compare(perceptron(flaw), X, word)
+    assert [(fault.name, fault.verdict) for fault in report.faults] == [(culprit, "precision")]
+
+
+@only_on("tensorflow")
+def test_a_concatenation_answers_for_the_scale_that_it_forces_on_a_branch():
+    x = keras.Input((64,))
+    large = layers.Rescaling(300.0)(layers.Dense(4)(x))
+    joined = layers.Concatenate(name="join")([large, layers.Dense(4, name="small")(x)])
+    report = kd.compare(seeded(keras.Model(x, joined)), X, "litert:int8")
+    assert names(report.faults) == ["join"]
+    assert "4 of its 8 channels" in report.culprit.cause
+    assert report.culprit.own_error < 0.02 < 1 < report.culprit.forward.channel_ratio
+
+
+@only_on("tensorflow")
+def test_an_offset_that_takes_up_the_range_is_named_and_not_the_layer_that_removes_it():
+    offset = layers.Rescaling(1.0, 1000.0, name="offset")
+    model = chain(
+        X, layers.Activation("tanh"), offset, layers.LayerNormalization(), layers.Dense(4)
+    )
+    assert names(kd.compare(model, X, "litert:int8").faults) == ["offset"]
