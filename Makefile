@@ -48,6 +48,7 @@ browser: $(VENV)/.test
 		|| $(BIN)/playwright install chromium
 
 benchmarks: $(VENV)/.test browser
+	$(BIN)/python -m pip install -q -e ".[benchmarks]"
 	@for script in $$(grep -l __main__ benchmarks/*.py); do \
 		$(BIN)/python -m benchmarks.$$(basename $$script .py) || exit 1; done
 

@@ -41,7 +41,8 @@ setup(
         "demo": ["scikit-learn"],
         "test": [
             *("build", "hypothesis", "playwright", "pytest", "pytest-xdist", "scikit-learn"),
-            *("s3fs", "moto[s3]", "flask", "flask-cors"),  # An S3 server on loopback.
+            # An S3 server on loopback. Without aiobotocore's extra, pip tries every boto3.
+            *("s3fs", "aiobotocore[boto3]<3", "moto[s3]", "flask", "flask-cors"),
         ],
         "benchmarks": ["huggingface-hub", "pillow", "safetensors", "scikit-learn"],
         "lint": ["mypy", "ruff"],

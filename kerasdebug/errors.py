@@ -1,7 +1,10 @@
 """What kerasdebug raises and warns."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_OUT_OF_MEMORY = re.compile("resource_?exhausted|out ?of ?memory|can't allocate memory", re.I)
 
 
 class UsageError(ValueError):
@@ -10,6 +13,14 @@ class UsageError(ValueError):
 
 class KerasDebugWarning(UserWarning):
     """kerasdebug could not do part of its work, and went on."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an error, or its cause, says that a device or the host is full, on any backend."""
+    if error is None:
+        return False
+    is_full = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(f"{type(error)} {error}")
+    return bool(is_full) or is_out_of_memory(error.__cause__)
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 5) -> str:

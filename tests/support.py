@@ -115,3 +115,26 @@ class Block(layers.Layer):
 
     def call(self, x):
         return x + self.inner(ops.tanh(x))
+
+
+class BadGradient(layers.Layer):
+    """The identity, whose gradient is multiplied by `factor`: always, or in one dtype."""
+
+    def __init__(self, factor, only_in=None, **kwargs):
+        super().__init__(**kwargs)
+        self.factor, self.only_in = factor, only_in
+
+    def call(self, x):
+        factor = self.factor if self.only_in in (None, self.compute_dtype) else 1.0
+
+        @ops.custom_gradient
+        def identity(x):
+            def backward(*args, upstream=None):
+                return (args[0] if upstream is None else upstream) * factor
+
+            return x * 1, backward
+
+        return identity(x)
+
+    def compute_output_shape(self, shape):
+        return shape

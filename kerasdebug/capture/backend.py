@@ -85,8 +85,6 @@ class Backend(ABC):
     loop_functions: Attributes = ()
     # Whether a training step writes to variables, or returns their new values.
     is_stateful = True
-    # What it raises when a device is full.
-    out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
 
     @abstractmethod
     def version(self) -> str: ...

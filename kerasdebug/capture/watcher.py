@@ -15,7 +15,7 @@ from kerasdebug.capture.generators import copied_generators
 from kerasdebug.capture.intercept import Handler, intercept, via_stateless_call
 from kerasdebug.capture.subject import Entry
 from kerasdebug.capture.taps import GradientTaps
-from kerasdebug.errors import brief
+from kerasdebug.errors import brief, is_out_of_memory
 
 Function = Callable[..., Any]
 
@@ -220,7 +220,8 @@ class Watcher:
         """Hand on the reference's outputs for a layer that raised, so that the rest is checked."""
         guide = self._plan.guide.get(call.name)
         slots = guide.slots("out") if guide else []
-        if guide is None or not slots or any(slot not in self._plan.feeds for slot in slots):
+        is_fed = slots and all(slot in self._plan.feeds for slot in slots)
+        if guide is None or not is_fed or is_out_of_memory(error):
             raise error
         call.error, call.result, tensors = brief(error), guide.result, []
         for slot in slots:

@@ -57,6 +57,21 @@ def with_noise(
     )
 
 
+def as_a_sum(measured: Measurement, terms: int, true_rms: float) -> Measurement:
+    """Correct what noise allows a weight's gradient in 16 bits.
+
+    One that is zero in theory does no harm, however it is added up. But the noise of a long sum
+    would excuse the very loss of digits that it measures. `true_rms` is its size before any
+    output gradient was zeroed.
+    """
+    if 0 < measured.limit * measured.reference_rms >= min(true_rms, measured.reference_rms):
+        return replace(measured, rms_ratio=min(measured.rms_ratio, 1.0), scale_ratio=0.0)
+    if terms >= limits.LONG_SUM and measured.limit > limits.MAX_ROUNDING_SHIFT:
+        limit = limits.MAX_ROUNDING_SHIFT
+        return replace(measured, limit=limit, rms_ratio=measured.error / limit)
+    return measured
+
+
 def undecided(reference: Array, target: Array, fmt: NumberFormat) -> Array | None:
     """Where the sides' outputs leave a layer's slope open, or None if that is nowhere.
 

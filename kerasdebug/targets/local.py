@@ -115,7 +115,8 @@ class LocalTarget(Target):
     def require_really_ran(self, trace: Trace, role: str) -> None:
         backend, setup = self._backend, self.setup
         values = [value for slot, value in trace.values.items() if slot.role == "out"]
-        floats = [value for value in values if dtype_of(value) in FORMATS]
+        floats = [value for value in values if keras.ops.is_tensor(value)]
+        floats = [value for value in floats if dtype_of(value) in FORMATS]
         if floats and all(backend.device_of(value) != setup.device for value in floats):
             raise UsageError(
                 f"The {role} didn't run on {setup.device}: {backend.name} put every layer on "

@@ -5,10 +5,16 @@ from abc import ABC, abstractmethod
 from kerasdebug.capture.calls import Plan, Trace
 from kerasdebug.capture.subject import Subject
 from kerasdebug.diff.records import Side
+from kerasdebug.errors import is_out_of_memory
 
 
 class SideLost(Exception):
     """A side can't go on with this check, whatever the layer. It may serve the next one."""
+
+
+def ends_the_check(error: Exception) -> bool:
+    """Whether an error says nothing about the layer that happened to be running."""
+    return isinstance(error, SideLost) or is_out_of_memory(error)
 
 
 class Target(ABC):

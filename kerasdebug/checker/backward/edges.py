@@ -6,7 +6,8 @@ from typing import Any
 
 from kerasdebug.capture.backend import is_dense_float
 from kerasdebug.capture.calls import Call, Slot, Trace
-from kerasdebug.diff.limits import FORMATS
+from kerasdebug.checker.passes import Passes
+from kerasdebug.diff.limits import FORMATS, NumberFormat, coarsest
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,14 @@ def edges_of(trace: Trace, reaches_inputs: bool) -> dict[str, Edges]:
         if given and wanted:
             found[name] = Edges(tuple(given), wanted)
     return found
+
+
+def gradient_format(passes: Passes, name: str, edges: Edges) -> NumberFormat:
+    """A gradient is also rounded to the dtype of the tensor that it belongs to."""
+    traces = (passes.expected, passes.own)
+    dtypes = [t.calls[name].dtypes.get(slot) for t in traces for slot in edges.wanted]
+    forward = passes.number_format(name)
+    return forward if forward.is_half else coarsest([forward.name, *dtypes])
 
 
 def own_weights(call: Call, calls: Mapping[str, Call]) -> dict[Slot, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasdebug.capture.calls import Plan, Pull, Slot, Tensor
 from kerasdebug.capture.objective import Objective
-from kerasdebug.checker.backward.edges import Edges
+from kerasdebug.checker.backward.edges import Edges, gradient_format
 from kerasdebug.checker.looks import largest_finite
 from kerasdebug.checker.passes import Passes
 from kerasdebug.diff import limits
@@ -60,7 +60,8 @@ class FlowFinder:
             gradients |= {slot: start[slot] for slot in losses}
             return Flow(start, gradients, scale, is_real and objective.scale is not None)
 
-        formats = (passes.number_format(name) for name in edges if name in passes.own.calls)
+        shared = (item for item in edges.items() if item[0] in passes.own.calls)
+        formats = (gradient_format(passes, *item) for item in shared)
         if all(fmt.largest > limits.FORMATS["float16"].largest for fmt in formats):
             return run(1.0)
         ceiling = objective.scale if is_real and objective.scale is not None else _MAX_SCALE

@@ -9,7 +9,7 @@ import numpy as np
 
 from kerasdebug.capture.calls import Plan, Pull, Slot, Tensor
 from kerasdebug.capture.objective import Objective
-from kerasdebug.checker.backward.edges import Edges, edges_of
+from kerasdebug.checker.backward.edges import Edges, edges_of, gradient_format
 from kerasdebug.checker.backward.flow import Flow, FlowFinder
 from kerasdebug.checker.backward.row import Arrays, Look, RowGradients
 from kerasdebug.checker.looks import row_metrics
@@ -20,7 +20,7 @@ from kerasdebug.diff.measure import pooled_difference, relative_error
 from kerasdebug.diff.records import FAULTS, Array, Metrics
 from kerasdebug.diff.verdicts import RAISES, Judgement, unchecked
 from kerasdebug.errors import brief
-from kerasdebug.targets.protocol import SideLost, Target
+from kerasdebug.targets.protocol import Target, ends_the_check
 
 
 class GradientJudge:
@@ -47,9 +47,9 @@ class GradientJudge:
         """Give the metrics of each row in `forward` that a gradient passes through."""
         try:
             edges, flow = self._reference_flow(passes, objective)
-        except SideLost:
-            raise
         except Exception as error:
+            if ends_the_check(error):
+                raise
             gap = unchecked(f"the model has no gradient on the reference ({brief(error)}).")
             return dict.fromkeys(forward, _unmeasured(gap))
         edges = {
@@ -72,7 +72,7 @@ class GradientJudge:
         try:
             return edges, self._flows.find(passes, edges, objective)
         except Exception as error:
-            if isinstance(error, SideLost) or not objective.reaches_inputs:
+            if ends_the_check(error) or not objective.reaches_inputs:
                 raise
             # Preprocessing needn't have a gradient.
             return self._reference_flow(passes, replace(objective, reaches_inputs=False))
@@ -96,15 +96,11 @@ class GradientJudge:
                     cause = f"its gradient raised on the target ({self._raised[name]})."
                     yield name, _unmeasured(Judgement("unchecked", RAISES, cause))
                     continue
-                seeds = given[name].seeds
-                row = RowGradients(passes, self._probe, self._tolerance, name, edges[name], seeds)
+                parts = name, edges[name], given[name].seeds, flow.gradients
+                row = RowGradients(passes, self._probe, self._tolerance, *parts)
                 look = None if given[name].is_masked else row.look(flow.gradients, actual)
-                if (
-                    look
-                    and not look.agrees
-                    and forward[name].verdict == "ok"
-                    and given[name].mask()
-                ):
+                has_flips = look and look.may_have_flipped and forward[name].verdict == "ok"
+                if has_flips and given[name].mask():
                     self._masked.add(name)
                     waiting.append(name)
                     continue
@@ -112,7 +108,7 @@ class GradientJudge:
                 if judgement.verdict == "wrong":
                     judgement = self._explain(name, row, look)
                 elif judgement.verdict == "ok":
-                    judgement = _judge_size(passes, name, look, given[name], flow)
+                    judgement = _judge_size(look, given[name], flow)
                 yield name, _metrics(judgement, look)
 
     def _judge_row(
@@ -132,9 +128,9 @@ class GradientJudge:
             return unchecked(f"its forward pass is {state}."), first
         try:
             look = row.second_look(actual)
-        except SideLost:
-            raise
         except Exception as error:
+            if ends_the_check(error):
+                raise
             return unchecked(f"its gradient raised when it was run alone ({brief(error)})."), first
         if look.agrees:
             return Judgement("ok"), look
@@ -149,9 +145,9 @@ class GradientJudge:
         if key not in self._trials:
             try:
                 self._trials[key] = row.trials(look.worst)
-            except SideLost:
-                raise
-            except Exception:  # The fault stands, without a cause.
+            except Exception as error:  # The fault stands, without a cause.
+                if ends_the_check(error):
+                    raise
                 self._trials[key] = Trials()
         return gradients.judge_gradient(row.evidence(look, self._trials[key]))
 
@@ -171,9 +167,9 @@ class GradientJudge:
             try:
                 pulled = replace(plan, pull=Pull(seeds, shapes, is_cut=True))
                 found = passes.target.run(passes.subject, pulled).values if rows else {}
-            except (SideLost, *passes.backend.out_of_memory):
-                raise
             except Exception as error:
+                if ends_the_check(error):
+                    raise
                 if len(rows) > 1:
                     return run(rows[: len(rows) // 2]) | run(rows[len(rows) // 2 :])
                 self._raised[rows[0]] = brief(error)
@@ -217,6 +213,7 @@ class _Given:
 
     def __init__(self, passes: Passes, name: str, edges: Edges, flow: Flow) -> None:
         self.seeds = {slot: flow.gradients[slot] for slot in edges.given if slot in flow.gradients}
+        self.format = gradient_format(passes, name, edges)
         self.is_masked = False
         self.has_nonfinite = False
         self._passes = passes
@@ -253,7 +250,7 @@ class _Given:
         self.is_masked = True
 
 
-def _judge_size(passes: Passes, name: str, look: Look, given: _Given, flow: Flow) -> Judgement:
+def _judge_size(look: Look, given: _Given, flow: Flow) -> Judgement:
     """Gradients that agree prove nothing if zeros would agree too."""
     if not any(found.reference_rms for found in look.measured.values()) and given.is_masked:
         cause = "its outputs are saturated, where 16 bits hold nothing of the slope."
@@ -263,7 +260,7 @@ def _judge_size(passes: Passes, name: str, look: Look, given: _Given, flow: Flow
     if all(found.is_void or not found.reference_rms for found in look.measured.values()):
         return unchecked("its gradient is nothing but NaN or Inf, on both sides.")
     largest = max(look.expected.values(), key=rms_of)
-    if not is_lost(largest, passes.number_format(name).name):
+    if not is_lost(largest, given.format.name):
         return unchecked("rounding alone moves its gradient so far that zeros would pass.")
     if given.is_lost:
         return unchecked(_FED_LOST)

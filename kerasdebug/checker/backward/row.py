@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kerasdebug.capture.calls import Pull, Slot
-from kerasdebug.checker.backward.edges import Edges
+from kerasdebug.checker.backward.edges import Edges, gradient_format
 from kerasdebug.checker.looks import count_nonfinite, largest_finite
 from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.replay import Operands, Replay
@@ -38,6 +38,12 @@ class Look:
         return all(found.within_limits for found in self.measured.values())
 
     @property
+    def may_have_flipped(self) -> bool:
+        """A flipped decision shows in more than a bias, which often is zero in theory."""
+        failed = (slot for slot, found in self.measured.items() if not found.within_limits)
+        return any(slot.role != "weight" or self.expected[slot].ndim > 1 for slot in failed)
+
+    @property
     def is_blind(self) -> bool:
         """Whether zeros would pass for every gradient that is not zero."""
         telling = [x for x in self.measured.values() if x.reference_rms or x.is_void]
@@ -56,7 +62,11 @@ class Look:
 
 
 class RowGradients:
-    """One row of one check. `seeds` are the gradients that both sides are given."""
+    """One row of one check.
+
+    `seeds` are the gradients that both sides are given, and `flowed` those of the reference's
+    whole backward pass.
+    """
 
     def __init__(
         self,
@@ -66,6 +76,7 @@ class RowGradients:
         name: str,
         edges: Edges,
         seeds: Arrays,
+        flowed: Arrays,
     ) -> None:
         self._passes = passes
         self._probe = probe
@@ -73,7 +84,8 @@ class RowGradients:
         self._name = name
         self._edges = edges
         self._seeds = seeds
-        self._format = passes.number_format(name)
+        self._flowed = flowed
+        self._format = gradient_format(passes, name, edges)
 
     def look(self, expected: Arrays, actual: Arrays, fmt: NumberFormat | None = None) -> Look:
         """A gradient that nothing reached on a side is zero there."""
@@ -119,7 +131,8 @@ class RowGradients:
             for seed, (key, value) in enumerate(exact.tensors.items())
         }
         apart = replace(exact, tensors=tensors)
-        return Trials(without_ties=self._agree(reference, target, apart, float32))
+        is_tie = self._agree(reference, target, apart, float32)
+        return Trials(without_ties=is_tie and not self._agree(reference, target, exact, float32))
 
     def evidence(self, look: Look, trials: Trials) -> GradientEvidence:
         passes, slot = self._passes, look.worst
@@ -139,7 +152,7 @@ class RowGradients:
             trials=trials,
             target_rms=rms_of(actual),
             largest=largest_finite([expected]),
-            terms=max(seed.size for seed in self._seeds.values()) // expected.size,
+            terms=self._terms(slot),
             nonfinite_counts=(count_nonfinite(expected), count_nonfinite(actual)),
             known_difference=passes.target.explain(passes.subject, self._name, call.operation),
         )
@@ -205,13 +218,22 @@ class RowGradients:
         terms = max(map(rms_of, seeds.values()))
         for slot, found in look.measured.items():
             smooth[slot] += terms * (fmt.floor if found.reference_rms else fmt.step)
-        widened = {s: with_noise(found, fmt, smooth[s]) for s, found in look.measured.items()}
-        if not (look_again := replace(look, measured=widened)).agrees:
-            # Only a jitter as large as real rounding flips the decisions inside a layer.
-            flips = noise(fmt.step)
-            widened = {s: with_noise(x, fmt, smooth[s], flips[s]) for s, x in look.measured.items()}
-            return replace(look, measured=widened)
-        return look_again
+
+        def widened(flips: Mapping[Slot, float]) -> Look:
+            measured = {s: with_noise(x, fmt, smooth[s], flips.get(s, 0)) for s, x in first.items()}
+            for slot in (slot for slot in measured if slot.role == "weight" and fmt.is_half):
+                true_rms = rms_of(self._flowed[slot]) if slot in self._flowed else 0.0
+                measured[slot] = gradients.as_a_sum(measured[slot], self._terms(slot), true_rms)
+            return replace(look, measured=measured)
+
+        first = look.measured
+        # Only a jitter as large as real rounding flips the decisions inside a layer.
+        return again if (again := widened({})).agrees else widened(noise(fmt.step))
+
+    def _terms(self, slot: Slot) -> int:
+        """About how many output gradients each element of a weight's gradient adds up."""
+        channels = max(self._edges.wanted[slot][-1:], default=1)
+        return max(seed.size for seed in self._seeds.values()) // channels
 
 
 def _zeros(shape: tuple[int, ...]) -> Array:

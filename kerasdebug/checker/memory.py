@@ -1,0 +1,102 @@
+"""Keeps the tensors of one check within a budget, by splitting passes and spilling to disk."""
+
+import contextlib
+import functools
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from kerasdebug.capture.backend import Backend, is_dense_float
+from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
+from kerasdebug.capture.subject import Subject
+from kerasdebug.checker.splitting import split
+from kerasdebug.diff.records import Array
+from kerasdebug.targets.protocol import Target, ends_the_check
+
+# Smaller tensors cost more to map than to keep.
+_LEAST_SPILLED = 1 << 16
+_ASSUMED_MEMORY = 16 << 30
+
+
+@functools.cache
+def default_budget() -> int:
+    """A quarter of the machine's memory, or of the container's."""
+    total = _ASSUMED_MEMORY
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // 4
+
+
+class Memory:
+    """Half of the budget holds finished passes, and a quarter what one pass records at a time.
+
+    The rest is for that pass's feeds. What is spilled is mapped from a file without a name, which
+    goes when its arrays do.
+    """
+
+    def __init__(self, backend: Backend, budget: int | None = None) -> None:
+        self._backend = backend
+        self._budget = budget or default_budget()
+        self._held = 0
+        self._maps: list[mmap.mmap] = []
+
+    def run(self, side: Target, subject: Subject, plan: Plan) -> Trace:
+        """`side.run`, in as many parts as it takes."""
+        parts = split(plan, self._budget // 4) if side.takes_feeds else [plan]
+        values: dict[Slot, Tensor] = {}
+        for part in parts:
+            try:
+                trace = side.run(subject, part)
+            except Exception as error:
+                if len(part.feeds) == len(plan.feeds) or ends_the_check(error):
+                    raise
+                # A layer outside of this part raised, and its stand-in was left out.
+                trace = side.run(subject, replace(part, feeds=plan.feeds))
+            calls = trace.calls
+            values |= self.keep(trace).values
+            del trace
+        return Trace(calls, values)
+
+    def keep(self, trace: Trace) -> Trace:
+        """The same trace, with what doesn't fit on disk."""
+        distinct = {id(value): value for value in trace.values.values()}
+        spilled = {}
+        for key, value in distinct.items():
+            size = 4 * math.prod(value.shape) if is_dense_float(value) else 0
+            if size < _LEAST_SPILLED or self._held + size <= self._budget // 2:
+                self._held += size
+            else:
+                spilled[key] = value
+        self.trim()
+        if not spilled:
+            return trace
+        arrays = self._spill(spilled)
+        return Trace(trace.calls, {s: arrays.get(id(v), v) for s, v in trace.values.items()})
+
+    def trim(self) -> None:
+        """Let go of the spilled pages that have been read since the last time."""
+        for mapped in self._maps if hasattr(mmap, "MADV_DONTNEED") else ():
+            mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _spill(self, tensors: Mapping[int, Tensor]) -> dict[int, Array]:
+        places = {}
+        with tempfile.TemporaryFile(prefix="kerasdebug") as file:
+            for key, tensor in tensors.items():
+                array = np.ascontiguousarray(self._backend.to_numpy(tensor))
+                places[key] = (array.shape, array.dtype, file.tell())
+                try:
+                    file.write(array.data)
+                    file.write(bytes(-array.nbytes % 64))
+                    file.flush()
+                except OSError as error:
+                    raise MemoryError(f"{tempfile.gettempdir()} is full too") from error
+            self._maps.append(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return {key: np.ndarray(*layout, mapped, at) for key, (*layout, at) in places.items()}

@@ -1,0 +1,76 @@
+"""Faults that no layer shows alone are found by bisection."""
+
+import math
+
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import kerasdebug as kd
+from kerasdebug.checker import intervention
+from kerasdebug.targets.local import LocalTarget
+from tests.support import chain, names, normal, only_on
+
+
+def tanhs(number):
+    return [layers.Activation("tanh") for _ in range(number)]
+
+
+@only_on("tensorflow")
+def test_a_fault_that_only_fusion_makes_is_found():
+    """XLA turns log(exp(x)) into x, so the overflow of eager mode is gone."""
+    import tensorflow as tf
+
+    x = normal(8, 6)
+    stack = [layers.Rescaling(200.0), layers.Lambda(ops.exp, name="exp"), layers.Lambda(ops.log)]
+    model = chain(x, *tanhs(3), *stack)
+    assert np.isinf(model(x)).any()
+    assert np.isfinite(tf.function(model, jit_compile=True)(x)).all()
+    report = kd.compare(model, x, "xla")
+    assert [(fault.name, fault.verdict) for fault in report.faults] == [("exp", "nonfinite")]
+    assert "unless its output is" in report.culprit.cause
+
+
+class Nudged(layers.Layer):
+    """Within rounding of the identity, but a threshold behind it tells the difference."""
+
+    def __init__(self, nudge, **kwargs):
+        super().__init__(**kwargs)
+        self.nudge = nudge
+
+    def call(self, x):
+        return x + self.nudge
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (5, 2), (41, 20)])
+def test_a_small_error_that_a_later_layer_amplifies_is_found_in_few_runs(
+    before, after, monkeypatch
+):
+    x = np.float32(np.random.default_rng(0).integers(1, 4, (8, 6)))
+
+    def build(nudge):
+        same = [layers.Identity() for _ in range(before + after)]
+        planted, floor = Nudged(nudge, name="planted"), layers.Lambda(ops.floor)
+        return chain(x, *same[:before], planted, *same[before:], floor)
+
+    runs, find, run = [], intervention.Intervention.find, LocalTarget.run
+
+    def counted(*args):
+        monkeypatch.setattr(LocalTarget, "run", lambda *a: runs.append(1) or run(*a))
+        found = find(*args)
+        monkeypatch.setattr(LocalTarget, "run", run)
+        return found
+
+    monkeypatch.setattr(intervention.Intervention, "find", counted)
+    report = kd.compare(build(0.0), x, build(-1e-6))
+    assert names(report.faults) == ["planted"]
+    assert report.culprit.own_error < 1e-6 < 0.3 < report.output_error
+    assert len(runs) <= math.ceil(math.log2(len(report.layers))) + 1
+
+
+def test_errors_that_only_add_up_accuse_no_layer():
+    x = np.float32(np.random.default_rng(0).integers(1, 3, (8, 6)))
+    first, second = (chain(x, *(Nudged(each) for _ in range(40))) for each in (0.0, 2e-5))
+    report = kd.compare(first, x, second)
+    assert (report.faults, report.output.verdict) == ([], "wrong")
