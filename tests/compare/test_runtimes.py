@@ -103,6 +103,16 @@ def test_an_lstm_agrees(word):
 
 
 @needs_tensorflow
+def test_a_loop_is_kept_from_the_calibration_that_it_would_crash():
+    def repeat(x):
+        return ops.fori_loop(0, 3, lambda _, value: ops.tanh(value), x)
+
+    model = chain(ROWS, layers.Lambda(repeat, output_shape=(5,), name="again"))
+    with pytest.raises(UsageError, match="in layer 'again', a loop"):
+        kd.compare(model, ROWS, "litert:int8")
+
+
+@needs_tensorflow
 @pytest.mark.parametrize("runtime", ["litert", "onnx"])
 @pytest.mark.parametrize("change", [1.01, -1.0])
 def test_a_file_with_one_other_weight_has_that_layer_named(shipped, runtime, change):

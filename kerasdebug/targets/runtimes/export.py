@@ -11,6 +11,7 @@ import keras
 
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Slot, Tensor
+from kerasdebug.capture.intercept import borrow
 from kerasdebug.capture.subject import Subject
 from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError, brief
@@ -25,6 +26,7 @@ _EXPORTERS = {
     ("torch", "onnx"): ("torch.onnx", "torch"),
     ("torch", "litert"): ("litert_torch", "litert-torch"),
 }
+_CALIBRATED = "litert:int8"
 _REASONS = (
     r"No Op registered for \w+",
     r"'tf\.\w+' op [^\n]+",
@@ -59,7 +61,10 @@ def export(
     inputs: Mapping[Slot, Array],
     outputs: Sequence[Slot],
 ) -> bytes:
-    """The model for this batch's shapes. `litert:int8` is calibrated on the batch."""
+    """The model for this batch's shapes. `litert:int8` is calibrated on the batch.
+
+    Calibrating a loop takes the whole process down, so recurrent layers are unrolled for it.
+    """
     constants = {key: backend.to_numpy(value) for key, value in subject.weights.items()}
     others = {slot: backend.to_numpy(value) for slot, value in subject.inputs.items()}
 
@@ -70,7 +75,9 @@ def export(
         return [values[slot] for slot in outputs]
 
     convert = _with_tensorflow if backend.name == "tensorflow" else _with_keras
-    return convert(serve, list(inputs.values()), word)
+    loops = [layer for layer in subject.layers if isinstance(layer, keras.layers.RNN)]
+    with borrow([(layer, {"unroll": True}) for layer in loops if word == _CALIBRATED]):
+        return convert(serve, list(inputs.values()), word)
 
 
 def _with_tensorflow(serve: Function, batch: list[Array], word: str) -> bytes:
@@ -83,21 +90,22 @@ def _with_tensorflow(serve: Function, batch: list[Array], word: str) -> bytes:
     if word == "onnx":
         model, _ = import_extra("tf2onnx", "onnx").convert.from_function(function, specs)
         return bytes(model.SerializeToString())
-    converter = tf.lite.TFLiteConverter.from_concrete_functions(
-        [function.get_concrete_function()], tf.Module()
-    )
+    concrete = function.get_concrete_function()
+    operations = concrete.graph.get_operations()
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module())
     if word != "litert":
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
     if word == "litert:float16":
         converter.target_spec.supported_types = [tf.float16]
-    if word == "litert:int8":
+    if word == _CALIBRATED:
+        if loops := [op.name for op in operations if op.type.endswith("While")]:
+            raise ValueError(f"error: a loop crashes TensorFlow's int8 calibration\n{loops[0]}")
         converter.representative_dataset = lambda: [dict(zip(names, batch, strict=True))]
     try:
         return bytes(converter.convert())
     except Exception as error:
         # It names the kinds of operation that it lacks, but not where they are.
-        graph = function.get_concrete_function().graph
-        places = [op.name for op in graph.get_operations() if f"'tf.{op.type}'" in str(error)]
+        places = [op.name for op in operations if f"'tf.{op.type}'" in str(error)]
         raise ValueError("\n".join([str(error), *places])) from error
 
 
