@@ -85,7 +85,12 @@ def spoilt(values: Any, value: float, step: int = 57, example: int = 5, at: Any 
 
 
 def norm(x: Any) -> Any:
-    return ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True))
+    """Of the positive part. Most backends' relu would hide the NaN in its gradient."""
+    return ops.sqrt(ops.sum(x + ops.abs(x), axis=-1, keepdims=True))
+
+
+def root(x: Any) -> Any:
+    return ops.sqrt(x + ops.abs(x))
 
 
 def two_branches(join: Callable[[Any], Any]) -> Any:
@@ -142,18 +147,18 @@ BROKEN: dict[str, tuple[Callable[[], Run], str, str | None]] = {
         "log",
     ),
     "a hand-written cross-entropy that gets too sure": (
-        lambda: Run(stack(), Adam(0.1), own_entropy, y=np.eye(4, dtype="float32")[LABELS]),
+        lambda: Run(stack(), Adam(0.05), own_entropy, y=np.eye(4)[(X[:, 0] > 0).astype(int)]),
         "nan_loss",
         None,
     ),
     "a sqrt's gradient, once training has silenced an example": (
-        lambda: Run(stack(dense("a", units=12), Apply(norm, "norm"), dense("b")), Adam(0.01)),
+        lambda: Run(stack(dense("a", None, 12), Apply(norm, "norm"), dense("b")), Adam(0.01)),
         "nan_gradient",
         "norm",
     ),
-    "the same in float16, where loss scaling never ends": (
+    "a sqrt's gradient in float16, so loss scaling never ends": (
         lambda: Run(
-            stack(dense("a", dtype=HALF), Apply(ops.sqrt, "sqrt", dtype=HALF), dense("b")),
+            stack(dense("a", None, dtype=HALF), Apply(root, "sqrt", dtype=HALF), dense("b")),
             keras.optimizers.LossScaleOptimizer(Adam()),
         ),
         "loss_scale",

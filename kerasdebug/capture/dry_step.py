@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from kerasdebug.capture.backend import Backend, StopStep
+from kerasdebug.capture.backend import Backend, StopStep, held_by
 from kerasdebug.capture.calls import Call, Plan, Slot, Template, Tensor
 from kerasdebug.capture.compiled import CompiledRuns, Result, Tensors
 from kerasdebug.capture.entries import has_custom_step, outermost_names
@@ -101,7 +101,7 @@ class DryStep:
             if execution in ("eager", "compiled"):
                 calls, results = step(*parts)
             else:
-                depends_on = (repr(template), settings_of(layers))
+                depends_on = (repr(template), settings_of(layers), _built_scalers(layers))
                 calls, results = self._runs.call(step, parts, execution, depends_on)
             values, gradients, losses, rates, scales, after = results
             if self._wants_updates:
@@ -157,6 +157,11 @@ class DryStep:
         gradients = updates.gradients if self._wants_gradients else {}
         after = after if self._wants_updates else {}
         return watcher.calls, [values, gradients, losses, updates.rates, updates.scales, after]
+
+
+def _built_scalers(layers: tuple[Any, ...]) -> tuple[bool, ...]:
+    """Until it is built, a loss scale is a constant, which a trace would keep for good."""
+    return tuple(x.built for x in held_by(layers, (keras.optimizers.LossScaleOptimizer,)))
 
 
 def _split_loss(

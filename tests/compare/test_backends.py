@@ -211,6 +211,15 @@ def test_layers_that_cannot_run_there_are_unchecked_and_the_others_are_checked()
     assert faults_of(report) == [("slope", "backward")]
 
 
+@only_on("tensorflow")
+def test_strings_are_refused_with_advice():
+    texts = keras.Input((1,), dtype="string")
+    ids = layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=2)(texts)
+    model = keras.Model(texts, layers.Embedding(4, 3)(ids))
+    with pytest.raises(kd.UsageError, match=f"{OTHER} has no tensors of strings"):
+        kd.compare(model, ops.convert_to_tensor([["a b"]], "string"), OTHER)
+
+
 def test_a_class_that_cannot_be_sent_is_named():
     class Guarded(Drifts):
         lock = threading.Lock()

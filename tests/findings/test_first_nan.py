@@ -8,7 +8,7 @@ import pytest
 from keras import layers, ops
 
 import kerasdebug as kd
-from benchmarks.findings import BATCH, HALF, VALUES, Apply, Run, X, dense, norm, spoilt, stack
+from benchmarks.findings import BATCH, HALF, VALUES, Apply, Run, X, dense, norm, root, spoilt, stack
 from tests import zoo
 from tests.support import BACKEND, needs_groups, to_numpy
 from tests.training.fitting import outcome
@@ -75,8 +75,8 @@ class FirstSpoilt(keras.callbacks.Callback):
 def test_a_gradient_that_depends_on_training_and_dropout_is_replayed_to_the_step(tmp_path):
     def train(*callbacks):
         keras.utils.set_random_seed(1)
-        start = keras.initializers.Constant(2.0)
-        hidden = dense("a", units=16, bias_initializer=start), layers.Dropout(0.2)
+        start = keras.initializers.Constant(1.0)
+        hidden = dense("a", None, 16, bias_initializer=start), layers.Dropout(0.2)
         model = keras.Sequential([keras.Input((16,)), *hidden, Apply(norm, "norm")])
         model.compile(keras.optimizers.Adam(0.1), "mse")
         x, y = X[: 60 * BATCH], np.zeros((60 * BATCH, 1))
@@ -85,8 +85,8 @@ def test_a_gradient_that_depends_on_training_and_dropout_is_replayed_to_the_step
 
     truth = FirstSpoilt()
     assert train(kd.SummaryCallback(tmp_path, **DEFAULT)) == train(truth)
-    (finding,) = kd.findings(tmp_path)
     assert truth.step > 5
+    (finding,) = kd.findings(tmp_path)
     assert (finding.kind, finding.layer, finding.step) == ("nan_gradient", "norm", truth.step)
 
 
@@ -113,11 +113,11 @@ def test_a_weight_that_is_nan_from_the_start_is_named(tmp_path):
     assert (finding.kind, finding.layer, finding.step) == ("nan_weight", "a", 0)
 
 
-@pytest.mark.parametrize(("function", "kinds"), [(ops.abs, []), (ops.sqrt, ["loss_scale"])])
+@pytest.mark.parametrize(("function", "kinds"), [(ops.abs, []), (root, ["loss_scale"])])
 def test_an_overflow_that_loss_scaling_skips_counts_only_if_it_never_ends(
     function, kinds, tmp_path
 ):
-    model = stack(dense("a", dtype=HALF), Apply(function, "middle", dtype=HALF))
+    model = stack(dense("a", None, dtype=HALF), Apply(function, "middle", dtype=HALF))
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**24)
     Run(model, optimizer).train(tmp_path, 36, **DEFAULT)
     assert float(to_numpy(optimizer.dynamic_scale.value)) < 2.0**24

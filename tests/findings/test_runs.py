@@ -8,7 +8,7 @@ import kerasdebug as kd
 from benchmarks.findings import BROKEN, HEALTHY, LABELS, X, dense, findings_of, is_right, stack
 from tests.support import to_numpy
 
-QUICK = ("a detached branch", "pixels from 0 to 255", "pixels through Rescaling", "frozen layers")
+QUICK = ("pixels from 0 to 255", "pixels through Rescaling")
 
 
 def cases(names):

@@ -1,3 +1,4 @@
+import gc
 import itertools
 
 import fsspec
@@ -29,7 +30,9 @@ def url(s3, bucket_files):
     bucket = f"bucket-{next(_buckets)}"
     bucket_files.mkdir(bucket)
     s3.received = s3.sent = 0
+    gc.freeze()  # Each new S3 client sets off a full collection, of all TensorFlow's objects.
     yield f"s3://{bucket}/my logs"
+    gc.unfreeze()
     s3.refuses = False
     s3.answers.set()
     if not s3.is_running:

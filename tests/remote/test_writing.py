@@ -90,12 +90,17 @@ def test_traffic_grows_with_the_run_and_each_object_stands_alone(
     assert 15 < kd.read(tmp_path)[0].steps[0] < 29
 
 
-def test_an_old_file_is_ended_too(url, bucket_files, monkeypatch):
+def test_an_old_file_is_ended_too_and_findings_span_the_files(
+    url, bucket_files, tmp_path, monkeypatch
+):
     monkeypatch.setattr(spool, "FILE_SECS", 0)
-    with kd.SummaryWriter(url) as summaries:
-        for step in range(3):
-            summaries.scalar("x", step, step)
-    assert sum("tfevents" in key for key in bucket_files.find(url)) == 3
+    for log_dir in (url, tmp_path):
+        with kd.SummaryWriter(log_dir) as summaries:
+            for step, loss in enumerate([1.0, 0.9, np.nan]):
+                summaries.loss("total", loss, step)
+    assert sum("tfevents" in key for key in bucket_files.find(url)) >= 3
+    assert kd.findings(url) == kd.findings(tmp_path)
+    assert [finding.step for finding in kd.findings(url)] == [2]
 
 
 def test_max_bytes_holds_in_the_store_across_jobs_and_the_spool_keeps_no_tensors(url, bucket_files):

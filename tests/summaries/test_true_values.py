@@ -136,6 +136,16 @@ def test_gradients_are_unscaled_under_loss_scaling(tmp_path):
         assert_gradients(logged, TAGS, step, weights.gradients(step), rtol=2e-3)
 
 
+@only_on("tensorflow")
+def test_the_dry_step_follows_a_loss_scale_that_falls(tmp_path):
+    model = chain(X, layers.Dense(2, name="head", dtype="mixed_float16"))
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(RATE), 2.0**20), "mse")
+    logged, _ = fit(model, tmp_path, options={"every_steps": 8}, epochs=5)
+    assert list(logged["head/kernel/gradients/statistics"]) == [0, 8]
+    assert logged["head/kernel/gradients/statistics"][0][2:4].any()
+    assert not logged["head/kernel/gradients/statistics"][8][2:4].any()
+
+
 def test_under_accumulation_gradients_are_each_batchs_own(tmp_path):
     model = two_layers()
     model.compile(keras.optimizers.SGD(0.1, gradient_accumulation_steps=2), "mse")

@@ -34,6 +34,7 @@ _BOOTSTRAP = (
 )
 _ENVIRONMENT = {
     "KERAS_NNX_ENABLED": "false",
+    "JAX_TRACEBACK_FILTERING": "off",  # A traceback shows whose operations a layer uses.
     # The GPU is training's.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

@@ -64,7 +64,10 @@ def variable(shape: tuple[int, ...], dtype: str, trainable: bool, name: str) -> 
 
 
 def tensor(values: Array, dtype: str) -> Any:
-    return keras.ops.convert_to_tensor(values.copy(), dtype)
+    try:
+        return keras.ops.convert_to_tensor(values.copy(), dtype)
+    except (TypeError, ValueError, RuntimeError):
+        return Unsent(f"it holds a {dtype} tensor, which {keras.backend.backend()} doesn't have")
 
 
 def _bookkeeping(owner: Any) -> dict[str, Any]:
