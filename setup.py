@@ -41,8 +41,8 @@ setup(
         "demo": ["scikit-learn"],
         "test": [
             *("build", "hypothesis", "playwright", "pytest", "pytest-xdist", "scikit-learn"),
-            # An S3 server on loopback. Without aiobotocore's extra, pip tries every boto3.
-            *("s3fs", "aiobotocore[boto3]<3", "moto[s3]", "flask", "flask-cors"),
+            # An S3 server on loopback. Without a matching pair, pip tries every boto3.
+            *("s3fs", "aiobotocore==2.26.0", "boto3==1.41.5", "moto[s3]", "flask", "flask-cors"),
         ],
         "benchmarks": ["huggingface-hub", "pillow", "safetensors", "scikit-learn"],
         "lint": ["mypy", "ruff"],

@@ -36,18 +36,18 @@ TARGETS = [*IN_PROCESS, "jax+xla", "torch", *RUNTIMES]
 def compare_beside_allclose(*args: Any, **kwargs: Any) -> tuple[kd.Report, list[str]]:
     """Also give the layers that `allclose` flags when the whole model runs on the target."""
     flagged: list[str] = []
-    make_row = checker._row
+    carried_error = checker._carried_error
 
-    def spy(passes: Any, carried: Any, index: int, name: str, *rest: Any) -> Any:
+    def spy(passes: Any, carried: Any, name: str) -> float:
         for slot in passes.plain.calls[name].slots("out"):
             if slot in carried.values:
                 pair = (passes.backend.to_numpy(x.values[slot]) for x in (carried, passes.plain))
                 if not np.allclose(*pair, rtol=1e-5, atol=1e-5, equal_nan=True):
                     flagged.append(name)
                     break
-        return make_row(passes, carried, index, name, *rest)
+        return carried_error(passes, carried, name)
 
-    with mock.patch.object(checker, "_row", spy):
+    with mock.patch.object(checker, "_carried_error", spy):
         return kd.compare(*args, **kwargs), flagged
 
 

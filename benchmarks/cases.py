@@ -1,6 +1,6 @@
 """Models of stock layers that really give other numbers somewhere. No fault is planted.
 
-The culprits are model-labelled. `tests/compare/test_cases.py` and `benchmarks/accuracy.py` run them.
+The culprits are model-labelled. The tests and `benchmarks/accuracy.py` run them.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Healthy models for the benchmarks, each with a batch. Pretrained weights come from Hugging Face."""
+"""Healthy models, each with a batch. Pretrained weights come from Hugging Face."""
 
 import functools
 import json

@@ -1,11 +1,10 @@
 """`DiffCallback`: compares a target with a reference while a model trains."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-import keras
 
 from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks import terminal
@@ -21,6 +20,7 @@ from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.checker import Checker
 from kerasdebug.checker.options import LayerChoice, Options
 from kerasdebug.checker.sides import Place, ReferenceFailed, places_of
+from kerasdebug.checker.smaller import FittingBatch, first_examples
 from kerasdebug.diff.records import FAULTS
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
@@ -41,6 +41,7 @@ class _Track:
     gradients: bool
     checker: Checker | None = None
     story: Story = field(default_factory=Story)
+    fitting: FittingBatch = field(default_factory=FittingBatch)
     failures_in_a_row: int = 0
 
 
@@ -74,6 +75,8 @@ class DiffCallback(WatchingCallback):
         max_bytes: The most that stored values may take, for each target.
         stop_on_fault: Whether to end training after the step at which a fault is found.
         initial_step: The first step's number. The default follows the optimizer.
+        max_memory: The bytes of tensors that a check holds in memory. The rest goes to a
+            temporary file. The default is a quarter of the machine's memory.
     """
 
     def __init__(
@@ -95,6 +98,7 @@ class DiffCallback(WatchingCallback):
         max_bytes: int = 10**9,
         stop_on_fault: bool = False,
         initial_step: int | None = None,
+        max_memory: int | None = None,
     ) -> None:
         super().__init__(log_dir, Schedule(every_steps, every_secs), initial_step)
         targets = list(target) if isinstance(target, list | tuple) else [target]
@@ -108,7 +112,7 @@ class DiffCallback(WatchingCallback):
             )
         self._reference = Request.parse(reference, "reference")
         self._is_bare = target is None and reference is None
-        self._options = Options.parse(layers, keep_float32, tolerance, gradients)
+        self._options = Options.parse(layers, keep_float32, tolerance, gradients, max_memory)
         self._data = data
         self._max_examples = whole_number(max_examples, "max_examples", least=1)
         self._training = bool(training)
@@ -154,7 +158,9 @@ class DiffCallback(WatchingCallback):
             if track.failures_in_a_row < MAX_FAILURES:
                 track.failures_in_a_row += 1
                 with self._guard(f"check {number}", f"The check at step {step} failed"):
-                    reports.append((track, self._check(track, state)))
+                    check = functools.partial(self._check, track, state)
+                    batch = first_examples(self._batch, self._max_examples)
+                    reports.append((track, track.fitting.check(check, batch)))
                     track.failures_in_a_row = 0
                 track.story.failed += track.failures_in_a_row > 0
         if not self._has_trained:
@@ -163,10 +169,7 @@ class DiffCallback(WatchingCallback):
             self._tell(track, step, report)
             self._store(track, step, report, closing)
 
-    def _check(self, track: _Track, state: Mapping[int, Tensor]) -> Report:
-        batch = self._batch
-        if self._max_examples is not None:
-            batch = keras.tree.map_structure(self._first_examples, batch)
+    def _check(self, track: _Track, state: Mapping[int, Tensor], batch: Any) -> Report:
         subject = self._subject(batch, track.training, state)
         objective = None
         if track.gradients:
@@ -190,9 +193,6 @@ class DiffCallback(WatchingCallback):
         other = self._reference.model
         return subject if other is None else transplant(self._backend, subject, other, True)
 
-    def _first_examples(self, leaf: Any) -> Any:
-        return leaf[: self._max_examples] if len(getattr(leaf, "shape", ())) else leaf
-
     def _announce(self) -> None:
         sides = [track.checker.sides for track in self._tracks if track.checker]
         targets = [str(each.target.side) for each in sides]
@@ -210,6 +210,8 @@ class DiffCallback(WatchingCallback):
     def _tell(self, track: _Track, step: int, report: Report) -> None:
         for line in track.story.add(step, report):
             self._say(line)
+        if report.note:
+            self._warn_once("smaller", f"Step {step}: {report.note} Training goes on.")
         for layer in report.unchecked:
             if layer.symptom == RAISES:
                 message = f"{layer.name} is unchecked on {report.target}: {layer.cause}"

@@ -11,8 +11,8 @@ Tensors = Mapping[Any, Tensor]
 Result = tuple[Mapping[str, Call], Sequence[Tensors]]
 Run = Callable[..., Result]
 
-# Each batch shape takes up to four: the own, carried and untouched passes, and a reference's.
-_KEPT_TRACES = 32
+# Each batch shape takes about six, and several times that when its passes are split.
+_KEPT_TRACES = 64
 
 
 @dataclass

@@ -17,6 +17,7 @@ from kerasdebug.checker.backward.judge import GradientJudge
 from kerasdebug.checker.groups import GroupJudge
 from kerasdebug.checker.intervention import Intervention
 from kerasdebug.checker.looks import row_metrics
+from kerasdebug.checker.memory import Memory
 from kerasdebug.checker.options import Options
 from kerasdebug.checker.outputs import OutputJudge, output_slots
 from kerasdebug.checker.passes import Passes
@@ -62,8 +63,9 @@ class Checker:
         """Compare the forward pass, and with an `objective` the backward pass too."""
         with interceptions(self._backend):
             reference, target = self.sides.reference, self.sides.target
-            expected = setting_up.run_reference(reference, subject)
-            passes = Passes.of(self._backend, subject, reference, target, expected)
+            memory = Memory(self._backend, self._options.max_memory)
+            expected = memory.keep(setting_up.run_reference(reference, subject))
+            passes = Passes.of(self._backend, subject, reference, target, expected, memory)
             if self._is_first:
                 self._validate(passes)
                 self._is_first = False
@@ -90,7 +92,7 @@ class Checker:
         finals = frozenset(output_slots(passes))
         watched = finals.union(slot for name in selected for slot in calls[name].slots("out"))
         target, subject = passes.target, passes.subject
-        carried = target.run(subject, Plan(watched, feeds, calls))
+        carried = passes.run(target, Plan(watched, feeds, calls))
         untouched = carried if target.is_eager else target.run(subject, Plan(finals, feeds, calls))
         judged = (grouped | outcomes).values()
         has_faults = any(outcome.judgement.verdict in FAULTS for outcome in judged)
@@ -99,6 +101,9 @@ class Checker:
         is_unexplained = output.verdict in FAULTS and not has_faults and not layers
         if is_unexplained and (found := self._intervention.find(passes, output, carried, feeds)):
             outcomes[found[0]] = replace(outcomes[found[0]], judgement=found[1])
+        carried_errors = {name: _carried_error(passes, carried, name) for name in outcomes}
+        passes.memory.release(carried)
+        del carried, untouched
         backward: dict[str, Metrics] = {}
         if objective is not None:
             forward = {name: outcome.judgement for name, outcome in outcomes.items()}
@@ -112,9 +117,10 @@ class Checker:
         numbered = [name for name in calls if name != ROOT or has_root]
         for index, name in enumerate(numbered):
             if name in outcomes:
-                row = _row(passes, carried, index, name, outcomes[name], self._lines[name])
+                outcome, line = outcomes[name], self._lines[name]
+                row = _row(passes, carried_errors[name], index, name, outcome, line)
                 rows.append(replace(row, backward=backward.get(name)))
-                slots[index] = (name, outcomes[name].slot)
+                slots[index] = (name, outcome.slot)
 
         def values(index: int) -> LayerValues | None:
             return _values(passes, *slots[index]) if index in slots else None
@@ -155,17 +161,22 @@ def _root_is_a_row(
     return root_computes(calls) or (backward is not None and backward.verdict in FAULTS)
 
 
-def _row(
-    passes: Passes, carried: Trace, index: int, name: str, outcome: Outcome, line: RowLine
-) -> LayerDiff:
-    call, to_numpy = passes.expected.calls[name], passes.backend.to_numpy
-    outputs = call.slots("out")
-    carried_errors = [
+def _carried_error(passes: Passes, carried: Trace, name: str) -> float:
+    passes.memory.trim()
+    to_numpy = passes.backend.to_numpy
+    errors = (
         relative_error(to_numpy(passes.plain.values[slot]), to_numpy(carried.values[slot]))
-        for slot in outputs
+        for slot in passes.expected.calls[name].slots("out")
         if slot in carried.values
-    ]
-    slot = outcome.slot or next(iter(outputs), None)
+    )
+    return max(errors, default=math.nan)
+
+
+def _row(
+    passes: Passes, carried_error: float, index: int, name: str, outcome: Outcome, line: RowLine
+) -> LayerDiff:
+    call = passes.expected.calls[name]
+    slot = outcome.slot or next(iter(call.slots("out")), None)
     tensor = slot and passes.expected.values.get(slot)
     theirs = slot and passes.own.calls.get(slot.row)
     return LayerDiff(
@@ -173,7 +184,7 @@ def _row(
         name=name or passes.subject.model.name,
         kind=type(call.operation).__name__,
         parent=call.parent or None,
-        forward=_metrics(passes, outcome, max(carried_errors, default=math.nan)),
+        forward=_metrics(passes, outcome, carried_error),
         shape=() if tensor is None else tuple(int(size or 0) for size in tensor.shape),
         dtype=theirs.dtypes.get(slot, "bool") if slot and theirs else "",
         line=line.text,

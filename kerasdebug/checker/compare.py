@@ -1,5 +1,6 @@
 """`compare`: one check of one batch."""
 
+import warnings
 from typing import Any
 
 import keras
@@ -11,8 +12,9 @@ from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.checker import Checker
 from kerasdebug.checker.options import LayerChoice, Options
 from kerasdebug.checker.sides import places_of
+from kerasdebug.checker.smaller import FittingBatch
 from kerasdebug.diff.report import Report
-from kerasdebug.errors import UsageError, brief
+from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 from kerasdebug.targets.request import Request, eager_defaults
 
 
@@ -27,6 +29,7 @@ def compare(
     gradients: bool | None = None,
     tolerance: float = 1.0,
     keep_float32: LayerChoice = (),
+    max_memory: int | None = None,
 ) -> Report:
     """Run a model in two ways, and judge each layer. The model is left as it was.
 
@@ -48,6 +51,8 @@ def compare(
             outputs. The default follows `training`. LiteRT and ONNX have neither.
         tolerance: Multiplies every limit.
         keep_float32: Like `layers`: the layers that run in float32 whatever the precision.
+        max_memory: The bytes of tensors that the check holds in memory. The rest goes to a
+            temporary file. The default is a quarter of the machine's memory.
 
     Raises:
         UsageError: An argument is wrong, or the target can't really run.
@@ -55,7 +60,7 @@ def compare(
     if not isinstance(model, keras.layers.Layer):
         raise UsageError(f"model must be a Keras model, not a {type(model).__name__}.")
     backend = load_backend()
-    options = Options.parse(layers, keep_float32, tolerance, gradients)
+    options = Options.parse(layers, keep_float32, tolerance, gradients, max_memory)
     ours, theirs = Request.parse(reference, "reference"), Request.parse(target, "target")
     places = places_of(backend, ours, theirs, eager_defaults(backend), model)
     if ours.model is not None:
@@ -69,8 +74,13 @@ def compare(
     subject = subject_of_input(backend, model, x, training, {})
     _require_examples(subject)
     checker = Checker(backend, subject, places, options)
+
+    def check(batch: Any) -> Report:
+        part = subject if batch is x else subject_of_input(backend, model, batch, training, {})
+        return checker.check(part, Objective() if gradients else None)
+
     try:
-        return checker.check(subject, Objective() if gradients else None)
+        report = FittingBatch().check(check, x)
     except UsageError:
         raise
     except Exception as error:
@@ -79,6 +89,9 @@ def compare(
         ) from error
     finally:
         checker.sides.close()
+    if report.note:
+        warnings.warn(report.note, KerasDebugWarning, stacklevel=2)
+    return report
 
 
 def _require_examples(subject: Subject) -> None:

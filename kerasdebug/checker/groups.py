@@ -233,7 +233,9 @@ class GroupJudge:
         passes = self._passes
         if passes.target.takes_feeds or (target := passes.target.in_float32()) is passes.target:
             return None
-        wide = Passes.of(passes.backend, passes.subject, passes.reference, target, passes.plain)
+        wide = Passes.of(
+            passes.backend, passes.subject, passes.reference, target, passes.plain, passes.memory
+        )
         return GroupJudge(wide, self._probe, self._tolerance)
 
     def _members(self, name: str) -> list[str]:

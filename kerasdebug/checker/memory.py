@@ -45,7 +45,7 @@ class Memory:
     def __init__(self, backend: Backend, budget: int | None = None) -> None:
         self._backend = backend
         self._budget = budget or default_budget()
-        self._held = 0
+        self._held: dict[int, int] = {}  # The bytes of each tensor, by `id`.
         self._maps: list[mmap.mmap] = []
 
     def run(self, side: Target, subject: Subject, plan: Plan) -> Trace:
@@ -68,11 +68,12 @@ class Memory:
     def keep(self, trace: Trace) -> Trace:
         """The same trace, with what doesn't fit on disk."""
         distinct = {id(value): value for value in trace.values.values()}
-        spilled = {}
+        spilled, room = {}, self._budget // 2 - sum(self._held.values())
         for key, value in distinct.items():
             size = 4 * math.prod(value.shape) if is_dense_float(value) else 0
-            if size < _LEAST_SPILLED or self._held + size <= self._budget // 2:
-                self._held += size
+            if size < _LEAST_SPILLED or size <= room:
+                room -= size
+                self._held[key] = size
             else:
                 spilled[key] = value
         self.trim()
@@ -80,6 +81,11 @@ class Memory:
             return trace
         arrays = self._spill(spilled)
         return Trace(trace.calls, {s: arrays.get(id(v), v) for s, v in trace.values.items()})
+
+    def release(self, trace: Trace) -> None:
+        """Give back the room of a trace that is about to be dropped."""
+        for value in trace.values.values():
+            self._held.pop(id(value), None)
 
     def trim(self) -> None:
         """Let go of the spilled pages that have been read since the last time."""
@@ -99,4 +105,4 @@ class Memory:
                 except OSError as error:
                     raise MemoryError(f"{tempfile.gettempdir()} is full too") from error
             self._maps.append(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        return {key: np.ndarray(*layout, mapped, at) for key, (*layout, at) in places.items()}
+        return {k: np.ndarray(shape, dtype, mapped, at) for k, (shape, dtype, at) in places.items()}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kerasdebug.arguments import positive_tolerance
+from kerasdebug.arguments import positive_tolerance, whole_number
 from kerasdebug.capture.calls import Call
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.errors import UsageError, nearest
@@ -55,10 +55,15 @@ class Options:
     keep_float32: LayerFilter | None
     tolerance: float
     gradients: bool | None = None  # None follows the training mode.
+    max_memory: int | None = None
 
     @staticmethod
     def parse(
-        layers: LayerChoice, keep_float32: LayerChoice, tolerance: float, gradients: bool | None
+        layers: LayerChoice,
+        keep_float32: LayerChoice,
+        tolerance: float,
+        gradients: bool | None,
+        max_memory: int | None,
     ) -> "Options":
         tolerance = positive_tolerance(tolerance)
         if gradients not in (None, True, False):
@@ -66,7 +71,8 @@ class Options:
         keep = LayerFilter.parse(keep_float32, "keep_float32")
         keeps_any = keep is not None and (keep.patterns or keep.predicate)
         chosen = LayerFilter.parse(layers, "layers")
-        return Options(chosen, keep if keeps_any else None, tolerance, gradients)
+        max_memory = whole_number(max_memory, "max_memory", least=10**6)
+        return Options(chosen, keep if keeps_any else None, tolerance, gradients, max_memory)
 
     def modes(self, training: bool, can_train: bool) -> tuple[bool, bool]:
         """Whether a target is checked in training mode, and whether with gradients."""

@@ -10,6 +10,7 @@ from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.looks import count_nonfinite
+from kerasdebug.checker.memory import Memory
 from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.records import Array
@@ -29,18 +30,28 @@ class Passes:
     reference: Target
     target: Target
     expected: Trace
+    memory: Memory
     _formats: dict[str, NumberFormat] = field(default_factory=dict)
     _plain: Trace | None = None
 
     @staticmethod
     def of(
-        backend: Backend, subject: Subject, reference: Target, target: Target, plain: Trace
+        backend: Backend,
+        subject: Subject,
+        reference: Target,
+        target: Target,
+        plain: Trace,
+        memory: Memory,
     ) -> "Passes":
         """Start from the reference's pass with nothing fed to it."""
-        passes = Passes(backend, subject, reference, target, plain, _plain=plain)
+        passes = Passes(backend, subject, reference, target, plain, memory, _plain=plain)
         if not target.takes_feeds:
-            passes.expected = reference.run(subject, Plan(None, passes.handed_on))
+            passes.expected = passes.run(reference, Plan(None, passes.handed_on))
         return passes
+
+    def run(self, side: Target, plan: Plan) -> Trace:
+        """A whole pass whose tensors count against the check's memory."""
+        return self.memory.run(side, self.subject, plan)
 
     @property
     def plain(self) -> Trace:
@@ -49,7 +60,7 @@ class Passes:
 
     @functools.cached_property
     def own(self) -> Trace:
-        return self.target.run(self.subject, self.own_plan if self.target.takes_feeds else Plan())
+        return self.run(self.target, self.own_plan if self.target.takes_feeds else Plan())
 
     @functools.cached_property
     def handed_on(self) -> Mapping[Slot, Tensor]:

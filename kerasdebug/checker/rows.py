@@ -24,7 +24,7 @@ from kerasdebug.diff.records import Array
 from kerasdebug.diff.rounding import rounded
 from kerasdebug.diff.verdicts import RANDOM, Evidence, Judgement, RowType, is_healthy, unchecked
 from kerasdebug.errors import brief
-from kerasdebug.targets.protocol import SideLost, Target
+from kerasdebug.targets.protocol import Target, ends_the_check
 
 OK = Judgement("ok")
 
@@ -74,6 +74,7 @@ class RowJudge:
     def judge(self, name: str, explain: bool = True) -> Outcome:
         """Judge a row. Without `explain`, every fault is just `wrong`."""
         passes = self._passes
+        passes.memory.trim()
         call = passes.own.calls.get(name)
         if call is None:
             return Outcome(unchecked("the target has no such call, so its parent answers for it."))
@@ -94,9 +95,9 @@ class RowJudge:
             return replace(outcome, judgement=unchecked(RANDOM), is_unrepeatable=True)
         try:
             return self._look_again(name, failed, first, explain)
-        except SideLost:
-            raise
         except Exception as error:
+            if ends_the_check(error):
+                raise
             cause = f"it differs, but raised when run alone to find out why ({brief(error)})."
             return replace(outcome, judgement=unchecked(cause))
 
@@ -276,8 +277,8 @@ class RowJudge:
         if target.side == reference.side:
             return None
         is_same = reference is passes.reference
-        expected = passes.expected if is_same else reference.run(passes.subject, Plan())
-        wide = Passes(passes.backend, passes.subject, reference, target, expected)
+        expected = passes.expected if is_same else passes.run(reference, Plan())
+        wide = Passes(passes.backend, passes.subject, reference, target, expected, passes.memory)
         return RowJudge(wide, self._probe, self._tolerance)
 
     def _measure(

@@ -12,7 +12,7 @@ from kerasdebug.capture.subject import Subject, layers_of
 from kerasdebug.checker.options import LayerFilter
 from kerasdebug.errors import UsageError
 from kerasdebug.targets.local import LocalTarget, Setup, computing_layers
-from kerasdebug.targets.protocol import SideLost, Target
+from kerasdebug.targets.protocol import Target, ends_the_check
 from kerasdebug.targets.request import REFERENCE_DEFAULTS, Request
 from kerasdebug.targets.second_model import SecondModel
 from kerasdebug.targets.words import BACKENDS, Words
@@ -133,9 +133,9 @@ def run_reference(reference: Target, subject: Subject) -> Trace:
     """Record a whole pass. Inputs that the model doesn't take are the user's to mend."""
     try:
         return reference.run(subject, Plan())
-    except (UsageError, SideLost):
-        raise
     except Exception as error:
+        if isinstance(error, UsageError) or ends_the_check(error):
+            raise
         raise ReferenceFailed(unfit_inputs(subject, error, f" on {reference.side}")) from error
 
 

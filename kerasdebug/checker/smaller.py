@@ -27,8 +27,8 @@ class FittingBatch:
 
     def check(self, check: Callable[[Any], Report], batch: Any) -> Report:
         """Give `check(batch)`, with a `note` if that took fewer examples."""
-        shapes = (getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(batch))
-        whole = next((int(shape[0]) for shape in shapes if len(shape)), 1)
+        shapes = (list(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(batch))
+        whole = next((int(shape[0]) for shape in shapes if shape), 1)
         while True:
             size = min(whole, self._most or whole)
             try:

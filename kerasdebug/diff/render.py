@@ -59,7 +59,7 @@ def as_text(report: "Report") -> str:
         cells = zip(row, "><<<>>>>", widths, strict=False)
         lines.append("  ".join(f"{cell:{align}{width}}" for cell, align, width in cells))
     lines += ["", *_wrap(_totals(report, len(shown)), 2)]
-    lines += _wrap(_ranking(report), 2)
+    lines += _wrap(_ranking(report), 2) + _wrap(report.note, 2)
     if report.unchecked:
         first = report.unchecked[0]
         lines += _wrap(f"{first.name} is unchecked: {first.cause}", 2)
@@ -75,12 +75,13 @@ def as_html(report: "Report") -> str:
         style = "text-align:left" + (";font-weight:bold" if layer.verdict in FAULTS else "")
         cells = (*_cells(layer)[: len(columns)], layer.cause)
         rows.append("".join(f'<td style="{style}">{html.escape(cell)}</td>' for cell in cells))
+    closing = " ".join(filter(None, (_totals(report, len(shown)), _ranking(report), report.note)))
     return (
         f"<p><b>{html.escape(headline(report))}</b></p>"
         f"<p>reference: {html.escape(str(report.reference))}<br>"
         f"target: {html.escape(str(report.target))}</p>"
         f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
-        f"<p>{html.escape(f'{_totals(report, len(shown))} {_ranking(report)}'.strip())}</p>"
+        f"<p>{html.escape(closing)}</p>"
     )
 
 
@@ -89,6 +90,7 @@ def as_json(report: "Report") -> dict[str, Any]:
     return {
         "ok": report.ok,
         "summary": headline(report),
+        "note": report.note,
         "culprit": None if report.culprit is None else report.culprit.name,
         "reference": str(report.reference),
         "target": str(report.target),

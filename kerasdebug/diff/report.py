@@ -25,6 +25,7 @@ class Report:
             is `ok` when they agree.
         values: Gives both sides' values for a row's index, or None where there are none.
         why_no_values: Says in a sentence why `values` gives None for an index.
+        note: Says how the check fell short of what was asked for, if it did.
     """
 
     layers: list[LayerDiff]
@@ -35,6 +36,7 @@ class Report:
     why_no_values: Callable[[int], str] = field(
         default=lambda index: "The check gave no values for this layer.", compare=False
     )
+    note: str = ""
 
     @property
     def faults(self) -> list[LayerDiff]:

@@ -17,7 +17,8 @@ def append_all(path: Path, chunks: Iterable[bytes]) -> int:
         _is_locked_out(file, exclusive=True)
         start = file.tell()
         try:
-            for data in map(memoryview, chunks):
+            for chunk in chunks:
+                data = memoryview(chunk)
                 while data:
                     data = data[file.write(data) :]
         except BaseException:

@@ -122,6 +122,7 @@ def check_event(
         },
         "notes": {name: _add_metrics(event, name, metrics) for name, metrics in parts.items()},
         "tensors": tensors,
+        **({"note": report.note} if report.note else {}),
     }
     _add_text(event, "check", _dumps({"header": header.key, "closing": bool(closing)}))
     _add_text(event, "details", _dumps(details))
@@ -143,8 +144,8 @@ class StoredCheck:
         with _decoding():
             return {name: _overview(self._table(name, header)) for name in self._parts()}
 
-    def contents(self, header: Header) -> tuple[list[LayerDiff], Metrics, Mapping[str, Any]]:
-        """Give the layers, the outputs' metrics, and where the full tensors are."""
+    def contents(self, header: Header) -> tuple[list[LayerDiff], Metrics, Mapping[str, Any], str]:
+        """Give the layers, the outputs' metrics, where the full tensors are, and the note."""
         with _decoding():
             details = json.loads(self._tensors["details"].string_val[0])
             parts = {
@@ -168,7 +169,12 @@ class StoredCheck:
                         row.inputs,
                     )
                 )
-            return layers, parts["output"][0], dict(details["tensors"])
+            return (
+                layers,
+                parts["output"][0],
+                dict(details["tensors"]),
+                str(details.get("note", "")),
+            )
 
     def _parts(self) -> list[str]:
         return ["forward", "output"] + ["backward"] * ("backward/metrics" in self._tensors)

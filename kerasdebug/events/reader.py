@@ -42,7 +42,7 @@ class Check:
             stored = format.decode(record.payload)
             if not isinstance(stored, format.StoredCheck) or stored.step != self.step:
                 raise BadRecord("the file was replaced")
-            layers, output, places = stored.contents(self.header)
+            layers, output, places, note = stored.contents(self.header)
         except (OSError, BadRecord, format.FormatError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             raise UsageError(
@@ -50,7 +50,7 @@ class Check:
             ) from error
         values = StoredValues(self.path.parent / FOLDER, places, self.header.tensors)
         sides = self.header.reference, self.header.target
-        return Report(layers, *sides, output, values.get, values.why_missing)
+        return Report(layers, *sides, output, values.get, values.why_missing, note)
 
 
 class FileReader:

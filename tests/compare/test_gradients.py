@@ -96,7 +96,7 @@ def test_a_weights_gradient_is_compared_in_each_call_of_a_shared_layer():
 
 @pytest.mark.parametrize("target", ["mixed_float16", "mixed_bfloat16"])
 def test_decisions_that_rounding_flips_are_no_fault(target):
-    x = normal(16, 12, 12, 4)
+    x = normal(128, 12, 12, 4)
     stack = [
         layers.Conv2D(16, 3, activation="relu", use_bias=False),
         layers.MaxPooling2D(),

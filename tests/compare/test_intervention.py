@@ -18,16 +18,16 @@ def tanhs(number):
 
 @only_on("tensorflow")
 def test_a_fault_that_only_fusion_makes_is_found():
-    """XLA turns log(exp(x)) into x, so the overflow of eager mode is gone."""
+    """XLA folds the two constants into one, so the rounding of eager mode is gone."""
     import tensorflow as tf
 
     x = normal(8, 6)
-    stack = [layers.Rescaling(200.0), layers.Lambda(ops.exp, name="exp"), layers.Lambda(ops.log)]
-    model = chain(x, *tanhs(3), *stack)
-    assert np.isinf(model(x)).any()
-    assert np.isfinite(tf.function(model, jit_compile=True)(x)).all()
+    there, back = layers.Lambda(lambda x: x + 1e8, name="there"), layers.Lambda(lambda x: x - 1e8)
+    model = chain(x, *tanhs(3), there, back)
+    assert not np.any(model(x))
+    assert np.all(tf.function(model, jit_compile=True)(x))
     report = kd.compare(model, x, "xla")
-    assert [(fault.name, fault.verdict) for fault in report.faults] == [("exp", "nonfinite")]
+    assert names(report.faults) == ["there"]
     assert "unless its output is" in report.culprit.cause
 
 

@@ -54,8 +54,8 @@ class FlowFinder:
 
         def run(scale: float) -> Flow:
             start = {s: np.asarray(g * g.dtype.type(scale)) for s, g in unscaled.items()}
-            plan = Plan(feeds=draws, pull=Pull(start, shapes))
-            found = passes.reference.run(passes.subject, plan).values
+            plan = Plan(feeds=draws, guide=expected.calls, pull=Pull(start, shapes))
+            found = passes.run(passes.reference, plan).values
             gradients = {slot: to_numpy(gradient) for slot, gradient in found.items()}
             gradients |= {slot: start[slot] for slot in losses}
             return Flow(start, gradients, scale, is_real and objective.scale is not None)

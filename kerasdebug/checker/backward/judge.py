@@ -92,6 +92,7 @@ class GradientJudge:
             actual = self._own_gradients(passes, edges, given, waiting)
             names, waiting = waiting, []
             for name in names:
+                passes.memory.trim()
                 if name in self._raised:
                     cause = f"its gradient raised on the target ({self._raised[name]})."
                     yield name, _unmeasured(Judgement("unchecked", RAISES, cause))
@@ -166,7 +167,7 @@ class GradientJudge:
             shapes = {slot: shape for name in rows for slot, shape in edges[name].wanted.items()}
             try:
                 pulled = replace(plan, pull=Pull(seeds, shapes, is_cut=True))
-                found = passes.target.run(passes.subject, pulled).values if rows else {}
+                found = passes.run(passes.target, pulled).values if rows else {}
             except Exception as error:
                 if ends_the_check(error):
                     raise
@@ -188,9 +189,10 @@ class GradientJudge:
             return {}
         shapes = {slot: shape for row in edges.values() for slot, shape in row.wanted.items()}
         plan = Plan(feeds=feeds, guide=passes.expected.calls, pull=Pull(flow.start, shapes))
-        found = passes.target.run(passes.subject, plan).values
+        found = passes.run(passes.target, plan).values
 
         def error(row: Edges) -> float:
+            passes.memory.trim()
             slots = [slot for slot in row.wanted if slot in flow.gradients]
             # An input's gradient is what goes on. A weight's may be zero in theory.
             slots = [slot for slot in slots if slot.role != "weight"] or slots[:1]
@@ -219,6 +221,7 @@ class _Given:
         self._passes = passes
         self._name = name
         self._flow = flow
+        passes.memory.trim()
         for slot, seed in self.seeds.items():
             if not math.isfinite(largest_of([seed])):
                 self._zero(slot, ~np.isfinite(seed))

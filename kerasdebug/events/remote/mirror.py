@@ -38,7 +38,7 @@ class Mirror:
         self._store = Store(url)
         self.name = self._store.name
         scratch, owner = tempfile.mkdtemp(prefix="kerasdebug-mirror-"), os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(scratch, ignore_errors=True))
+        atexit.register(lambda: shutil.rmtree(scratch, True) if os.getpid() == owner else None)
         self.root = Path(scratch, safe_name(self.name.rpartition("/")[2]) or "logs")
         self.root.mkdir()
         self._lock = threading.Lock()

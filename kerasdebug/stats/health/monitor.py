@@ -35,8 +35,8 @@ class Monitor:
         if now.step < self.history.last_step:  # A checkpoint was restored.
             return Monitor(self.findings).after(now)
         if is_lost(now):
-            signs = FIRST_NAN.look(now, self.history) or {}
-            return self.told(_finding(FIRST_NAN, signs, now.step))
+            places = FIRST_NAN.look(now, self.history) or {}
+            return self.told(_finding(FIRST_NAN, places, now.step))
         monitor, suspicions = self, dict(self.suspicions)
         for rule in RULES:
             before = suspicions.get(rule.kind, {})

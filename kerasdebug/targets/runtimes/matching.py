@@ -142,7 +142,8 @@ def _kernel_inputs(anchors: Anchors, end: Slot) -> list[Pair]:
     Converters fold what follows such a layer into it, and seldom what comes before.
     """
     graphs = anchors.graphs
-    ours, theirs = defaultdict(list), defaultdict(list)
+    ours: defaultdict[int, list[Slot]] = defaultdict(list)
+    theirs = defaultdict(list)
     for point in [*anchors.points_before(end), end]:
         if point in graphs.points.kernels:
             ours[graphs.points.kernels[point]] += graphs.points.sources[point][:1]

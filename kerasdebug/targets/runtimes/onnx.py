@@ -141,5 +141,5 @@ def _precisions_of(operator: Any) -> list[str]:
 
 def _port(given: Any, node: int) -> Port:
     output = _output(given.type)
-    sizes = output.shape and tuple(size if isinstance(size, int) else None for size in output.shape)
-    return Port(given.name, sizes, output.dtype, node)
+    sizes = tuple(size if isinstance(size, int) else None for size in output.shape or ())
+    return Port(given.name, None if output.shape is None else sizes, output.dtype, node)

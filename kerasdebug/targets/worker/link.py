@@ -81,8 +81,7 @@ class Link:
         self._shelf = Shelf(self._backend)
         self._loaded: tuple[Settings, bytes] | None = None
         self._known: dict[int, int] = {}
-        self._guide: Mapping[str, Call] | None = None
-        self._subject: Any = lambda: None
+        self._guide, self._subject = None, lambda: None
 
     def _revive(self) -> None:
         if self.is_lost:

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from typing import IO, Any
 
-from kerasdebug.errors import UsageError, brief
+from kerasdebug.errors import UsageError, brief, is_out_of_memory
 from kerasdebug.targets.worker import channel
 
 _PR_SET_PDEATHSIG = 1
@@ -25,15 +25,16 @@ class Failure:
     text: str
 
     @staticmethod
-    def of(error: Exception, out_of_memory: tuple[type[Exception], ...] = ()) -> "Failure":
+    def of(error: Exception) -> "Failure":
         if isinstance(error, UsageError):
             return Failure("UsageError", str(error))
         kind, _, text = brief(error).partition(": ")
-        return Failure("MemoryError" if isinstance(error, out_of_memory) else kind, text)
+        return Failure("MemoryError" if is_out_of_memory(error) else kind, text)
 
     def as_error(self) -> Exception:
         known: dict[str, type[Exception]] = {"UsageError": UsageError, "MemoryError": MemoryError}
-        return (known.get(self.kind) or type(self.kind, (Exception,), {}))(self.text)
+        kind: type[Exception] = known.get(self.kind) or type(self.kind, (Exception,), {})
+        return kind(self.text)
 
 
 def main(parent: int) -> None:
@@ -63,7 +64,7 @@ def _answer(server: Any, request: list[bytearray]) -> Any:
         method, arguments = channel.decode(request)
         return getattr(server, method)(*arguments)
     except Exception as error:
-        return Failure.of(error, server.out_of_memory)
+        return Failure.of(error)
 
 
 def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[list[bytearray]]") -> None:

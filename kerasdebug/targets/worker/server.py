@@ -35,7 +35,6 @@ class Server:
     def __init__(self) -> None:
         guard_layers()
         self._backend = with_portable_draws(load_backend())
-        self.out_of_memory = self._backend.out_of_memory
         self._model: Any = None
         self._objects: list[Any] = []
         self._remade: list[dict[str, Any]] = []

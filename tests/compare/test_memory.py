@@ -1,0 +1,153 @@
+"""A check keeps within its budget, and gets smaller when even that doesn't fit."""
+
+import tempfile
+import tracemalloc
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import kerasdebug as kd
+from kerasdebug.checker import memory
+from kerasdebug.targets.local import LocalTarget
+from tests.support import TRACED, BadGradient, Block, OverflowsInFloat16, chain, normal, only_on
+
+X = normal(512, 64)  # Each layer's output has 128 KB.
+BUDGET = 10**6
+FULL = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8589934592 bytes."
+
+
+def faulty():
+    def dense():
+        return layers.Dense(64, "tanh")
+
+    stack = [dense(), layers.Dropout(0.1), Block(dense()), OverflowsInFloat16(name="forward")]
+    return chain(X, *stack, Block(BadGradient(2.0, "float16", name="backward")), dense(), dense())
+
+
+def numbers(report):
+    parts = (part for row in report.layers for part in (row.forward, row.backward) if part)
+    return [(part.own_error, part.carried_error) for part in parts]
+
+
+@pytest.mark.every_backend
+def test_a_small_budget_splits_and_spills_and_changes_no_result(monkeypatch):
+    model, target = faulty(), f"{TRACED}+mixed_float16"
+    whole = kd.compare(model, X, target, training=True)
+
+    given, run = [], LocalTarget.run
+
+    def measured(self, subject, plan):
+        trace = run(self, subject, plan)
+        if plan.guide:
+            tensors = {id(value): value for value in trace.values.values()}.values()
+            given.append(sum(4 * np.prod(tuple(value.shape)) for value in tensors))
+        return trace
+
+    monkeypatch.setattr(LocalTarget, "run", measured)
+    parts = kd.compare(model, X, target, training=True, max_memory=BUDGET)
+    assert [(x.name.split("/")[-1], x.phase) for x in parts.faults] == [
+        ("forward", "forward"),
+        ("backward", "backward"),
+    ]
+    assert [x.verdict for x in parts.layers] == [x.verdict for x in whole.layers]
+    np.testing.assert_allclose(numbers(parts), numbers(whole), rtol=0.2, atol=1e-6)
+    assert max(given) < BUDGET / 2 < sum(given) / 8
+    last = parts.layers[-1].index
+    np.testing.assert_array_equal(parts.values(last).reference, whole.values(last).reference)
+    assert not parts.values(last).reference.flags.writeable  # It is mapped from the disk.
+
+
+@only_on("tensorflow")
+def test_the_arrays_of_a_check_do_not_grow_with_the_layers():
+    def peak(depth):
+        model = chain(X, *(layers.Activation("tanh") for _ in range(depth)))
+        tracemalloc.start()
+        kd.compare(model, np.tile(X, (4, 1)), "mixed_float16", gradients=True, max_memory=8 * 10**6)
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    peak(1)
+    assert peak(40) < peak(10) + 5 * 4 * X.nbytes
+
+
+def fits_only(monkeypatch, examples, only_backward=False):
+    """Stand in for a device that is too small. Gives the sizes that were tried."""
+    tried, run = [], LocalTarget.run
+
+    def limited(self, subject, plan):
+        size = next(iter(subject.inputs.values())).shape[0]
+        if self.setup.precision == "mixed_float16" and (plan.pull or not only_backward):
+            tried.append(size)
+            if size > examples:
+                raise RuntimeError(FULL)
+        return run(self, subject, plan)
+
+    monkeypatch.setattr(LocalTarget, "run", limited)
+    return tried
+
+
+@pytest.mark.parametrize("only_backward", [False, True])
+def test_running_out_of_memory_is_one_warning_and_a_smaller_check(monkeypatch, only_backward):
+    fits_only(monkeypatch, 200, only_backward)
+    with pytest.warns(kd.KerasDebugWarning, match="first 128 examples of 512") as caught:
+        report = kd.compare(faulty(), X, "mixed_float16", gradients=True)
+    assert len(caught) == 1
+    assert (report.culprit.name, report.culprit.shape, len(report.faults)) == (
+        "forward",
+        (128, 64),
+        2,
+    )
+    assert report.note in str(report)
+    assert report.note in report._repr_html_()
+
+
+@pytest.mark.every_backend
+def test_a_layer_that_really_runs_out_of_memory_is_not_passed_over_as_unchecked():
+    class Greedy(layers.Layer):
+        def call(self, x):
+            if self.compute_dtype == "float16" and x.shape[0] > 300:
+                # More than any address space, so the backend's own allocator refuses at once.
+                x = x + keras.ops.sum(keras.ops.ones((1 << 30, 1 << 20), "float16"))
+            return x * 2
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    with pytest.warns(kd.KerasDebugWarning, match="first 256 examples of 512"):
+        report = kd.compare(chain(X, layers.Dense(4), Greedy()), X, "mixed_float16")
+    report.assert_ok(strict=True)
+
+
+def test_fit_keeps_the_size_that_fits_and_stores_the_note(monkeypatch, tmp_path):
+    tried = fits_only(monkeypatch, 40)
+    model = chain(X, layers.Dense(4))
+    model.compile("sgd", "mse")
+    callback = kd.DiffCallback(tmp_path, target="mixed_float16", every_steps=1)
+    with pytest.warns(kd.KerasDebugWarning) as caught:
+        model.fit(X, X[:, :4], batch_size=128, verbose=0, callbacks=[callback])
+    assert len([each for each in caught if each.category is kd.KerasDebugWarning]) == 1
+    assert [size for size in tried if size > 32] == [128, 64]
+    (timeline,) = kd.read(tmp_path)
+    assert timeline.steps == [0, 1, 2, 3, 4]
+    assert "first 32 examples of 128" in timeline.report(3).note
+
+
+def test_when_not_even_one_example_fits_the_error_says_so(monkeypatch):
+    fits_only(monkeypatch, 0)
+    with pytest.raises(kd.UsageError, match="Out of memory"):
+        kd.compare(chain(X, layers.Dense(4)), X[:4], "mixed_float16")
+
+
+def test_a_full_temporary_folder_makes_the_check_smaller(monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "wb"))  # noqa: SIM115
+    with pytest.warns(kd.KerasDebugWarning, match="Memory ran out"):
+        assert kd.compare(faulty(), X, "mixed_float16", max_memory=BUDGET).culprit.name == "forward"
+
+
+def test_the_default_budget_is_a_part_of_the_machine():
+    assert 10**8 < memory.default_budget() < 10**13
+    with pytest.raises(kd.UsageError, match="max_memory=4 must be a whole number, 1000000 or more"):
+        kd.DiffCallback(max_memory=4)
