@@ -11,6 +11,7 @@ from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks.base import WatchingCallback
 from kerasdebug.callbacks.losses import LossTracker
 from kerasdebug.callbacks.nans import NanObserver
+from kerasdebug.callbacks.profile import ProfileWindow, checked_window
 from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
 from kerasdebug.callbacks.tap import Moment, Outcome, Tap
 from kerasdebug.callbacks.waiting import WaitTracker
@@ -19,7 +20,6 @@ from kerasdebug.capture.calls import Call, Slot, Tensor
 from kerasdebug.capture.dry_step import DryStep, StepRecord, loss_terms
 from kerasdebug.capture.entries import build_for_batch
 from kerasdebug.checker.options import LayerChoice, LayerFilter
-from kerasdebug.errors import UsageError
 from kerasdebug.events.graph import encode_graph
 from kerasdebug.stats.findings import Finding
 from kerasdebug.stats.pictures import looks_like_images
@@ -52,7 +52,8 @@ class SummaryCallback(WatchingCallback):
         losses: Whether to log each loss term, raw and as a moving average over every batch.
         images: How many input images to log. These are training data: 0 logs none.
         loss_decay: How much of the moving average is kept at each batch.
-        profile_steps: Profiling is not available yet, and anything but None is an error.
+        profile_steps: The first and the last step of a trace for TensorBoard's Profile tab, from
+            which our own tab gets each layer's time. Nothing is logged or checked in between.
         initial_step: The first step's number. The default follows the optimizer.
         replay_bytes: The memory for a copy of the variables and the batches since, from which the
             steps before a NaN are trained again. By default it is 12 MB or 0.3 times the
@@ -80,11 +81,7 @@ class SummaryCallback(WatchingCallback):
         if every_steps is None and every_secs is None:
             every_steps = _EVERY_STEPS
         super().__init__(log_dir, Schedule(every_steps, every_secs), initial_step)
-        if profile_steps is not None:
-            raise UsageError(
-                "profile_steps= is not available yet. Use "
-                "keras.callbacks.TensorBoard(profile_batch=...) beside this callback."
-            )
+        self._profile_steps = checked_window(profile_steps)
         self._layers = LayerFilter.parse(layers, "layers")
         self._activations, self._gradients = activations, gradients
         self._weights, self._losses = weights, losses
@@ -104,6 +101,14 @@ class SummaryCallback(WatchingCallback):
         self._waiting = WaitTracker()
         self._failures = 0
         self._has_graph = False
+        self._profile = self._profile_steps and ProfileWindow(
+            self._profile_steps,
+            self._initial_step,
+            self._trainer,
+            self._recorder.log,
+            self._say,
+            functools.partial(self._guard, "profile"),
+        )
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
@@ -117,6 +122,12 @@ class SummaryCallback(WatchingCallback):
             lambda finding, step: self._tell(self._recorder.report(finding, step)),
         )
         Tap.join(self._trainer, self._nans, self.params or {}).follow(self._follow)
+        if self._profile:
+            self._tap.reserve(self._profile)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._profile:  # Before the tap has any callback make its closing check.
+            self._profile.finish()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._tracker.start_epoch()
@@ -133,6 +144,8 @@ class SummaryCallback(WatchingCallback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Runs at every step, since the average takes in every batch."""
+        if self._profile:
+            self._profile.after_step()
         tracked = {}
         if self._losses:
             with self._guard("losses", "The batch's loss could not be read"):
@@ -195,6 +208,8 @@ class SummaryCallback(WatchingCallback):
             nodes = graph_of(first.calls, model.name, functools.partial(self._device, moment))
             self._recorder.log.add_graph(step, encode_graph(nodes))
             self._nans.watch.tape.allow_for(first.calls)
+            if self._profile:
+                self._profile.learn(first.calls)
             self._has_graph = True
         models.log_rows(self._recorder, model, first.calls, [x.values for x in records], step)
         rates = [float(as_array(rate)) for rate in first.rates.values()]

@@ -72,6 +72,19 @@ class Observer(Protocol):
     def after_fit(self, trained: int) -> None: ...
 
 
+class Window(Protocol):
+    """Steps that run with none of our work between them. What falls due waits for their end."""
+
+    def takes(self, trained: int, origin: int, size: int) -> bool:
+        """Whether the call that is about to train on up to `size` batches is one of them."""
+
+    def run(self, call: Function, *arguments: Any) -> Any:
+        """Make the call that it has taken."""
+
+    def follow(self, outcome: Outcome) -> None:
+        """Hears of a step before any follower does."""
+
+
 @dataclass
 class _Progress:
     origin: int
@@ -101,6 +114,7 @@ class Tap(keras.callbacks.Callback):
         self._observers: list[Observer] = []
         self._stepped: list[Observer] = []
         self._followers: list[Callable[[Outcome], None]] = []
+        self._windows: list[Window] = []
         self._progress: _Progress | None = None
         self._before_epoch = 0
         self._groups = itertools.count()
@@ -127,6 +141,10 @@ class Tap(keras.callbacks.Callback):
         if follower not in self._followers:
             self._followers.append(follower)
 
+    def reserve(self, window: Window) -> None:
+        self._windows.append(window)
+        self._followers.insert(0, window.follow)
+
     def on_train_begin(self, logs: Any = None) -> None:
         self._has_begun = True
         self._group_size = int(self._trainer.steps_per_execution)
@@ -141,11 +159,15 @@ class Tap(keras.callbacks.Callback):
         self._follow_up()
         self.is_mid_epoch = batch > 0
         trained = self._before_epoch + batch - self._missing
-        due = [observer for observer in self._observers if observer.is_due(trained)]
+        origin = self._progress.origin if self._progress else 0
+        window = next(
+            (x for x in self._windows if x.takes(trained, origin, self._group_size)), None
+        )
+        due = [] if window else [x for x in self._observers if x.is_due(trained)]
         if due or (self._group_size > 1 and self._may_be_short(batch)):
-            self._wrap(functools.partial(self._open, due), trained)
+            self._wrap(functools.partial(self._open, due), trained, window)
         elif self._followers:
-            self._wrap(self._glimpse, trained)
+            self._wrap(self._glimpse, trained, window)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Counted here, because data of unknown length begins one batch that never comes.
@@ -181,14 +203,16 @@ class Tap(keras.callbacks.Callback):
             return _Progress(last.origin + last.trained)
         return _Progress(updates)
 
-    def _wrap(self, run: Callable[..., Any], trained: int) -> None:
+    def _wrap(self, run: Callable[..., Any], trained: int, window: Window | None) -> None:
         attributes = vars(self._trainer)
         original = attributes["train_function"]
         idle = time.perf_counter() - self._idle_since
 
         def tapped(*arguments: Any) -> Any:
             attributes["train_function"] = original
-            return run(original, arguments, trained, idle)
+            if window is None:
+                return run(original, arguments, trained, idle)
+            return window.run(run, original, arguments, trained, idle)
 
         attributes["train_function"] = tapped
 

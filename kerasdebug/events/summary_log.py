@@ -21,6 +21,14 @@ class SummaryLog:
         self.jobs = BackgroundJobs()
         self._log_dir = log_dir
         self._file: EventFile | None = None
+        self._folder: Path | None = None
+
+    def written_folder(self) -> Path:
+        """Wait until all is written, and give the run's folder."""
+        self.jobs.wait()
+        if self._folder is None:
+            raise OSError("no summary has been written")
+        return self._folder
 
     def add(self, step: int, encode: Callable[[], Iterable[Value]]) -> None:
         """`encode` runs later, so it must hold nothing that training may change."""
@@ -39,5 +47,5 @@ class SummaryLog:
     def _append(self, event: event_pb2.Event) -> None:
         if self._file is None:
             folder = claim_folder(self._log_dir, "summaries", resume=event.step > 0)
-            self._file = EventFile(folder, FILE_SUFFIX)
+            self._file, self._folder = EventFile(folder, FILE_SUFFIX), folder
         self._file.append(event)

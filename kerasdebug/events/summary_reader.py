@@ -8,7 +8,7 @@ from typing import BinaryIO
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2
 
-from kerasdebug.events import health, tensors
+from kerasdebug.events import health, tensors, times
 from kerasdebug.events.layer_series import LayerSeries, Table
 from kerasdebug.events.names import MAX_DEPTH
 from kerasdebug.events.reader import FileReader
@@ -30,6 +30,7 @@ class SummaryRun:
         logged: How many steps were logged.
         first_step: The first of them, or None.
         last_step: The highest.
+        times: Each layer's time in the latest trace, or None.
     """
 
     def __init__(self, path: Path, run: str) -> None:
@@ -43,6 +44,7 @@ class SummaryRun:
         self.logged = 0
         self.first_step: int | None = None
         self.last_step: int | None = None
+        self.times: times.LayerTimes | None = None
         self._files: dict[str, _File] = {}
         self._series = LayerSeries()
         self._monitor = Monitor()
@@ -89,6 +91,9 @@ class SummaryRun:
     def _take(self, event: event_pb2.Event) -> None:
         if not event.summary.value:
             return
+        if times.holds_times(event.summary.value[0]):
+            self.times = times.decode(event.summary.value[0])
+            return
         if self._open is None or self._open.step != event.step:
             self._close()
         for value in event.summary.value:
@@ -122,9 +127,11 @@ class SummaryReader:
 
     Attributes:
         runs: By name. A run stays the same object from one `refresh` to the next.
+        has_files: Whether any summaries file was found, even while it is still being read.
     """
 
     def __init__(self, root: Path, prefix: str = "") -> None:
+        self.has_files = False
         self._root = root
         self._prefix = prefix
         self._runs: dict[Path, SummaryRun] = {}
@@ -141,10 +148,11 @@ class SummaryReader:
         """Read what is new."""
         runs = {}
         for path, names in _walk(self._root, MAX_DEPTH):
+            self.has_files = True
             name = (self._prefix / path.relative_to(self._root)).as_posix()
             runs[path] = self._runs.get(path) or SummaryRun(path, name)
             runs[path].refresh(names)
-        self._runs = runs
+        self._runs, self.has_files = runs, bool(runs)
 
 
 class _Replaced(Exception):

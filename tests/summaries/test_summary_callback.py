@@ -129,7 +129,7 @@ def test_sequences_are_no_images_and_images_can_be_switched_off(shape, images, t
         ({"loss_decay": 1}, "loss_decay=1"),
         ({"images": -1}, "images=-1"),
         ({"every_steps": 5, "every_secs": 5}, "not both"),
-        ({"profile_steps": (2, 4)}, "not available"),
+        ({"profile_steps": (4, 2)}, r"profile_steps=\(4, 2\) must be"),
     ],
 )
 def test_a_bad_argument_raises_before_the_first_step(options, message, tmp_path):

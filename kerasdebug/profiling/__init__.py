@@ -1,0 +1,1 @@
+"""Records a trace of some training steps, and reads each layer's time from it."""
