@@ -99,9 +99,11 @@ def check_healthy(model: Any, x: Any, target: str) -> dict[str, Any]:
     except kd.UsageError as error:
         return {"error": str(error)}
     suspects = debugger_suspects(model, x, target)
+    gaps = [row for row in report.unchecked if not row.cause.startswith("it is fused into")]
     return {
         "layers": len(report.layers),
-        "unchecked": Counter(f"{row.kind}: {row.cause[:60]}" for row in report.unchecked),
+        "fused": len(report.unchecked) - len(gaps),
+        "unchecked": Counter(f"{row.kind}: {row.cause[:60]}" for row in gaps),
         "faults": [
             {
                 "layer": fault.name,
@@ -145,16 +147,16 @@ def print_healthy(runs: list[dict[str, Any]]) -> None:
             false=len(run["faults"]) - real + outputs_alone,
             real=real,
             unchecked=sum(run["unchecked"].values()),
+            fused=run["fused"],
             allclose=run["allclose"],
             debugger=run["debugger"] or 0,
         )
-    print(
-        "| target | models | layers | false alarms | real findings | unchecked | allclose flags |"
-    )
-    print("| --- " * 7 + "|")
+    print("| target | models | layers | false alarms | real | unchecked | fused | allclose flags |")
+    print("| --- " * 8 + "|")
     for target, total in totals.items():
         counts = (f"{total[key]:,}" for key in ("models", "layers", "false", "real"))
-        shares = (f"{total[key] / total['layers']:.1%}" for key in ("unchecked", "allclose"))
+        keys = ("unchecked", "fused", "allclose")
+        shares = (f"{total[key] / total['layers']:.1%}" for key in keys)
         print(f"| `{target}` | {' | '.join([*counts, *shares])} |")
     if "litert:int8" in totals:
         print(f"QuantizationDebugger flags {totals['litert:int8']['debugger']:,} layers.")

@@ -32,6 +32,7 @@ class GroupJudge:
     def __init__(self, passes: Passes, probe: Target, tolerance: float) -> None:
         self._passes, self._probe, self._tolerance = passes, probe, tolerance
         self._calls = calls = passes.own.calls
+        self._pushed_out: set[Slot] = set()
         self.rows = [
             name
             for name in passes.expected.calls
@@ -47,7 +48,7 @@ class GroupJudge:
             for name, outcome in found.items()
             if outcome.slot in self._calls[name].grids and outcome.judgement.verdict != "unchecked"
         }
-        found |= Harm(self._passes, self._tolerance).weigh(weighed)
+        found |= Harm(self._passes, self._pair, self._tolerance).weigh(weighed)
         faults = [name for name, outcome in found.items() if outcome.judgement.verdict in FAULTS]
         for name in faults[1:]:
             if self._is_off_range(name, found[name].slot):
@@ -61,6 +62,14 @@ class GroupJudge:
             name: {slot: self._measure(name, slot) for slot in self._slots(name)}
             for name in self.rows
         }
+
+    def _pair(self, slot: Slot) -> tuple[Array, Array]:
+        """Both sides, less the cut where the range fits but earlier errors push values out."""
+        expected, actual = self._passes.pair(slot)
+        if slot in self._pushed_out:
+            owner = next(call for call in self._calls.values() if slot in call.grids)
+            expected = np.clip(expected, *owner.grids[slot].ends)
+        return expected, actual
 
     def _slots(self, name: str) -> list[Slot]:
         passes = self._passes
@@ -126,7 +135,8 @@ class GroupJudge:
             cut = against(np.clip(expected, *grid.ends))
             plain = self._passes.backend.to_numpy(self._passes.plain.values[slot])
             if against(plain, target=np.clip(plain, *grid.ends)).within_limits:
-                return cut  # Its range fits, but earlier errors push values out of it.
+                self._pushed_out.add(slot)
+                return cut
             return replace(found, element_ratio=cut.element_ratio)
         is_decision = expected.dtype.kind in "biu" and expected.shape == actual.shape
         if is_decision and fmt.step > limits.FORMATS["float32"].step and expected.size:

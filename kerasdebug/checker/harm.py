@@ -1,7 +1,7 @@
 """Finds what each quantized layer's error alone does to the outputs, and which losses matter."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -23,8 +23,10 @@ _LEAST_STEP = 2.0**-8  # That of quantized probabilities, for those that stay fl
 class Harm:
     """Adds one row's own error to a pass of the reference, in which all else is exact."""
 
-    def __init__(self, passes: Passes, tolerance: float) -> None:
-        self._passes, self._tolerance = passes, tolerance
+    def __init__(
+        self, passes: Passes, pair: Callable[[Slot], tuple[Array, Array]], tolerance: float
+    ) -> None:
+        self._passes, self._pair, self._tolerance = passes, pair, tolerance
         self._finals = output_slots(passes)
 
     def weigh(self, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
@@ -56,7 +58,7 @@ class Harm:
         passes, slot, measured = self._passes, outcome.slot, outcome.first
         assert slot is not None
         assert measured is not None
-        grid, (expected, actual) = passes.own.calls[name].grids[slot], passes.pair(slot)
+        grid, (expected, actual) = passes.own.calls[name].grids[slot], self._pair(slot)
         if expected.dtype.kind != "f":
             return None
         share = self._tolerance * grid.lost_at
@@ -120,7 +122,7 @@ class Harm:
         return slot
 
     def _change(self, slot: Slot) -> Array:
-        expected, actual = self._passes.pair(slot)
+        expected, actual = self._pair(slot)
         if expected.shape != actual.shape or expected.dtype.kind != "f":
             return np.zeros(expected.shape, expected.dtype)
         with np.errstate(invalid="ignore", over="ignore"):

@@ -78,8 +78,8 @@ class OutputJudge:
             # Each row's error has been judged, so the outputs may hold what these add up to.
             limit = limits.RMS_LIMIT * self._tolerance * math.hypot(*harms)
             for slot, found in measured.items():
-                error = relative_error(expected[slot], to_numpy(carried.values[slot]))
-                allowed = max(found.limit, limit, 0 if has_faults else _WATCHED_SLACK * error)
+                summed = relative_error(expected[slot], to_numpy(carried.values[slot]))
+                allowed = max(found.limit, limit, 0 if has_faults else _WATCHED_SLACK * summed)
                 ratio = found.error / allowed if 0 < allowed < math.inf else found.rms_ratio
                 measured[slot] = replace(found, limit=allowed, rms_ratio=ratio)
             fmt = max((limits.QUANTIZED[grid.name] for grid in grids), key=lambda each: each.step)

@@ -117,3 +117,16 @@ def test_an_offset_that_takes_up_the_range_is_named_and_not_the_layer_that_remov
         X, layers.Activation("tanh"), offset, layers.LayerNormalization(), layers.Dense(4)
     )
     assert names(kd.compare(model, X, "litert:int8").faults) == ["offset"]
+
+
+@only_on("tensorflow")
+def test_values_that_earlier_rounding_pushes_out_of_range_are_not_held_against_a_layer():
+    """Untrained normalizations amplify rounding until the last layers see other values."""
+    x = normal(8, 32)
+    stack = [(layers.Dense(32), layers.BatchNormalization(momentum=0), layers.ReLU()) for _ in x]
+    stack += [(layers.Dense(32), layers.BatchNormalization(momentum=0), layers.ReLU()) for _ in x]
+    model = chain(x, *(layer for block in stack for layer in block), layers.Dense(32))
+    model(x, training=True)
+    report = kd.compare(model, x, "litert:int8")
+    assert report.output_error > 0.3
+    assert not report.faults

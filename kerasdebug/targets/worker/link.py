@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -28,6 +28,8 @@ class Link:
     """
 
     _open: ClassVar["weakref.WeakValueDictionary[Any, Link]"] = weakref.WeakValueDictionary()
+    _guide: Mapping[str, Call] | None
+    _subject: Callable[[], Subject | None]
 
     def __init__(self, backend: Backend, engine: str, needs_float64: bool) -> None:
         self.objects: list[Any] = []
