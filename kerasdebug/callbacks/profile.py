@@ -22,6 +22,8 @@ from kerasdebug.profiling.recording import Recording
 from kerasdebug.profiling.scopes import Row
 from kerasdebug.profiling.trace import read_operations
 
+_NOTABLE_SHARE = 0.2
+
 
 def checked_window(steps: Any) -> tuple[int, int] | None:
     if steps is None:
@@ -166,10 +168,14 @@ class ProfileWindow:
                 "There are no times per layer, because eager operations carry no layer's name. "
                 "Compile the model without run_eagerly=True or, on JAX, jit_compile=False."
             )
-        remedy = "jit_compile=False" if self._profiler.numbers_scopes else "a newer Keras and JAX"
+        remedy = (
+            "Compile the model with jit_compile=False."
+            if self._profiler.numbers_scopes
+            else "Older releases of Keras and JAX never do."
+        )
         return (
             "There are no times per layer, because the compiler left no layer's name in the "
-            f"trace. Try {remedy}."
+            f"trace. {remedy}"
         )
 
 
@@ -179,8 +185,11 @@ def _verdict(found: times.LayerTimes) -> str:
     phases = found.forward, found.backward
     totals = {row: sum(phase.get(row, 0) for phase in phases) for row in {*phases[0], *phases[1]}}
     slowest = max(totals, key=totals.__getitem__)
-    share = totals[slowest] / (sum(totals.values()) + found.other)
-    return (
-        f"The slowest layer is {slowest}: {totals[slowest] * 1e3:.3g} ms a step, or {share:.0%} "
-        "of all operations' time."
+    total = sum(totals.values()) + found.other + found.unnamed
+    text = (
+        f"The slowest layer is {slowest}: {totals[slowest] * 1e3:.3g} ms a step, or "
+        f"{totals[slowest] / total:.0%} of all operations' time."
     )
+    if found.unnamed > _NOTABLE_SHARE * total:
+        text += f" The compiler left no name on {found.unnamed / total:.0%} of that time."
+    return text

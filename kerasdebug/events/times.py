@@ -27,6 +27,7 @@ class LayerTimes:
         forward: By row, without its sublayers. A row that no operation names is left out.
         backward: Likewise.
         other: The operations of no layer: the optimizer's, the loss's, and plain ones.
+        unnamed: Those to which the compiler left no name.
         merged: For each row whose time counts towards an earlier call of its layer, that call.
         device: Where the operations ran.
         note: Why there are no times, if there are none.
@@ -37,6 +38,7 @@ class LayerTimes:
     forward: Mapping[str, float] = field(default_factory=dict)
     backward: Mapping[str, float] = field(default_factory=dict)
     other: float = 0.0
+    unnamed: float = 0.0
     merged: Mapping[str, str] = field(default_factory=dict)
     device: str = ""
     note: str = ""
@@ -64,6 +66,7 @@ def decode(value: Value) -> LayerTimes:
             {row: float(x) for row, x in fields["forward"].items()},
             {row: float(x) for row, x in fields["backward"].items()},
             float(fields["other"]),
+            float(fields["unnamed"]),
             {row: str(first) for row, first in fields["merged"].items()},
             str(fields["device"]),
             str(fields["note"]),

@@ -29,13 +29,14 @@ def layer_times(
         return LayerTimes(first, last, note="The trace holds no whole step.")
     scopes = Scopes(rows, numbered, operations.seconds.keys())
     phases: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]
-    other = 0.0
+    unnamed, other = operations.seconds.get("", 0.0) / steps, 0.0
     for name, seconds in operations.seconds.items():
         if not (row := scopes.row_of(name)):  # The model's own row is "".
-            other += seconds / steps
+            other += seconds / steps if name else 0
         elif seconds:
             phases[is_backward(name)][row] += seconds / steps
     forward, backward = ({x.name: y[x.name] for x in rows if x.name in y} for y in phases)
     if not forward and not backward:
         return LayerTimes(first, last, note=why_unnamed)
-    return LayerTimes(first, last, forward, backward, other, scopes.merged, operations.device)
+    device = operations.device
+    return LayerTimes(first, last, forward, backward, other, unnamed, scopes.merged, device)

@@ -36,6 +36,10 @@ def is_backward(operation: str) -> bool:
     return bool(_BACKWARD.search(operation))
 
 
+def as_backward(operation: str) -> str:
+    return f"gradients/{operation}"
+
+
 class Scopes:
     """Maps operations to rows.
 

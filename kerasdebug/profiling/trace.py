@@ -77,8 +77,8 @@ def summarize(events: list[Event], programs: Path) -> Operations:
 
     device, work = _work(events, [span for span in spans if is_in_step(span)])
     seconds: dict[str, float] = defaultdict(float)
-    for name, span in _named(work, programs, is_host=device == "CPU"):
-        seconds[name] += span["dur"] * _SECS_PER_TICK
+    for name, ticks in _named(work, programs, is_host=device == "CPU"):
+        seconds[name] += ticks * _SECS_PER_TICK
     return Operations(dict(seconds), sorted({int(x["args"]["step_num"]) for x in marks}), device)
 
 
@@ -89,7 +89,7 @@ def _join_ends(spans: list[Event]) -> None:
         if not span["name"].startswith(_ENDS):
             latest[span["name"]] = span
         elif start := latest.pop(span["name"].removeprefix(_ENDS), None):
-            start["dur"] = max(start["dur"], span["ts"] - start["ts"])
+            start["until_end"] = span["ts"] - start["ts"]
 
 
 def _work(events: list[Event], spans: list[Event]) -> tuple[str, list[Event]]:
@@ -109,31 +109,33 @@ def _work(events: list[Event], spans: list[Event]) -> tuple[str, list[Event]]:
     return (devices[kernels[0]["pid"]], kernels) if kernels else ("CPU", spans)
 
 
-def _named(spans: Iterable[Event], programs: Path, is_host: bool) -> Iterator[tuple[str, Event]]:
+def _named(spans: Iterable[Event], programs: Path, is_host: bool) -> Iterator[tuple[str, float]]:
     runs: dict[tuple[str, str], list[Event]] = defaultdict(list)
     for span in spans:
         facts = span["args"]
         if "hlo_op" in facts and "hlo_module" in facts:
             runs[facts["hlo_module"], facts.get("run_id", "")].append(span)
         elif not is_host:
-            yield facts.get("tf_op", "").partition(":")[0], span
+            yield facts.get("tf_op", "").partition(":")[0], span["dur"]
         else:
             name, _, kind = facts.get("long_name", span["name"]).rpartition(":")
             is_operation = name and kind.isidentifier() and not name.endswith(":")
             is_compiled = kind.startswith(("__inference", "Xla", "_Xla"))
             if is_operation and not is_compiled and not _WAITING.fullmatch(kind):
-                yield name, span
+                yield name, span["dur"]
     for (module, _), run in runs.items():
         ran = {span["args"]["hlo_op"] for span in run}
         # Programs share names, and the events don't say which one they are of.
         origins = max(_programs(programs, module), key=lambda x: len(x.keys() & ran), default={})
         for span in run:
-            if (origin := origins.get(span["args"]["hlo_op"], "")) is not None:
-                yield origin, span
+            if (origin := origins.get(span["args"]["hlo_op"], hlo.Origin(""))) is not None:
+                # What else goes to the pool is quick, and its end mostly waits for a product.
+                in_pool = span.get("until_end", 0) if origin.is_product else 0
+                yield origin.operation, max(span["dur"], in_pool)
 
 
 @functools.cache
-def _programs(folder: Path, module: str) -> list[dict[str, str | None]]:
+def _programs(folder: Path, module: str) -> list[dict[str, hlo.Origin | None]]:
     """Those of this name, the newest first."""
     pattern = re.compile(re.escape(module) + r"(?:\((\d+)\))?\.hlo_proto\.pb")
     found = [(int(m[1] or 0), x) for x in folder.iterdir() if (m := pattern.fullmatch(x.name))]
