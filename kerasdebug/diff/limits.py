@@ -63,6 +63,9 @@ OUTPUT_JITTERS = 4
 
 # Where the largest gradient is put when no real loss scale decides: 64 times below overflow.
 LARGEST_FLOAT16_GRADIENT = 1024.0
+# A layer whose own largest gradient is then below the first has it lifted to the second.
+FAINT_FLOAT16_GRADIENT = 2.0**-12
+LIFTED_FLOAT16_GRADIENT = 2.0**-4
 # Past this, 16 bits hold too few digits of a sigmoid's, softmax's or tanh's distance from 1.
 SATURATED = 0.875
 # Output gradients that are left when a long sum is told from other causes.

@@ -113,7 +113,7 @@ def beyond_rounding(
         what = f"{where} of its output is up to {as_number(measured.max_abs_error)} off"
     what += f", {measured.ratio:,.1f} times the limit for {grid.name}"
     if grid.saturates:
-        cause = f"{what}, as its inputs or inner values are cut off; {_CALIBRATE}."
+        cause = f"{what}, as its inputs or inner values are cut off; {_CALIBRATE}, {_KEEP_FLOAT}."
         return Judgement("precision", f"is clipped in {grid.name}", cause)
     outliers = "look for an outlier in its weights or inputs, which stretches their scale"
     if doubt:

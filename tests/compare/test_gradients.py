@@ -197,3 +197,13 @@ def test_a_gradient_that_raises_costs_only_its_own_layer():
     (gap,) = report.unchecked
     assert (gap.name, gap.phase) == ("raises", "backward")
     assert "no float16 kernel" in gap.cause
+
+
+def test_one_huge_gradient_leaves_the_other_layers_checked_in_float16():
+    x = normal(16, 6)
+    inputs = keras.Input(x.shape[1:])
+    steep = layers.Rescaling(1e10, dtype="float32", name="steep")(inputs)
+    planted = BadGradient(2.0, "float16", name="planted")(layers.Dense(6)(inputs))
+    model = keras.Model(inputs, [steep, layers.Dense(2)(planted)])
+    report = kd.compare(model, x, "mixed_float16", gradients=True, keep_float32="steep")
+    assert (faults(report), report.unchecked) == ([("planted", "backward", "precision")], [])

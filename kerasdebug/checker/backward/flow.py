@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,6 +34,18 @@ class Flow:
     gradients: Mapping[Slot, Array]
     scale: float
     is_real: bool
+
+    def lifted_for(self, edges: Edges) -> "Flow":
+        """The same, unless a row's gradients are too small for float16 at a scale that we chose."""
+        slots = [slot for slot in (*edges.given, *edges.wanted) if slot in self.gradients]
+        if self.is_real or not slots:
+            return self
+        largest = largest_of([self.gradients[slot] for slot in slots])
+        if not 1 / _MAX_SCALE < largest < limits.FAINT_FLOAT16_GRADIENT:
+            return self
+        factor = 2.0 ** round(math.log2(limits.LIFTED_FLOAT16_GRADIENT / largest))
+        gradients = {slot: np.asarray(self.gradients[slot] * np.float32(factor)) for slot in slots}
+        return replace(self, gradients=gradients, scale=self.scale * factor)
 
 
 class FlowFinder:

@@ -97,9 +97,10 @@ class GradientJudge:
                     cause = f"its gradient raised on the target ({self._raised[name]})."
                     yield name, _unmeasured(Judgement("unchecked", RAISES, cause))
                     continue
-                parts = name, edges[name], given[name].seeds, flow.gradients
+                flowed = given[name].flow.gradients
+                parts = name, edges[name], given[name].seeds, flowed
                 row = RowGradients(passes, self._probe, self._tolerance, *parts)
-                look = None if given[name].is_masked else row.look(flow.gradients, actual)
+                look = None if given[name].is_masked else row.look(flowed, actual)
                 has_flips = look and look.may_have_flipped and forward[name].verdict == "ok"
                 if has_flips and given[name].mask():
                     self._masked.add(name)
@@ -109,7 +110,7 @@ class GradientJudge:
                 if judgement.verdict == "wrong":
                     judgement = self._explain(name, row, look)
                 elif judgement.verdict == "ok":
-                    judgement = _judge_size(look, given[name], flow)
+                    judgement = _judge_size(look, given[name])
                 yield name, _metrics(judgement, look)
 
     def _judge_row(
@@ -214,13 +215,13 @@ class _Given:
     """The reference's gradients for one row, without what would only make the sides differ."""
 
     def __init__(self, passes: Passes, name: str, edges: Edges, flow: Flow) -> None:
-        self.seeds = {slot: flow.gradients[slot] for slot in edges.given if slot in flow.gradients}
         self.format = gradient_format(passes, name, edges)
+        self.flow = flow = flow.lifted_for(edges) if self.format.name == "float16" else flow
+        self.seeds = {slot: flow.gradients[slot] for slot in edges.given if slot in flow.gradients}
         self.is_masked = False
         self.has_nonfinite = False
         self._passes = passes
         self._name = name
-        self._flow = flow
         passes.memory.trim()
         for slot, seed in self.seeds.items():
             if not math.isfinite(largest_of([seed])):
@@ -240,10 +241,10 @@ class _Given:
     @functools.cached_property
     def is_lost(self) -> bool:
         """Whether its gradient was lost before it arrived. One from the loss is its own affair."""
-        calls, first = self._passes.own.calls, self._flow.start.values()
+        calls, first = self._passes.own.calls, self.flow.start.values()
         return any(
-            is_lost(self._flow.gradients[slot], calls[slot.row].dtypes.get(slot))
-            and not any(np.array_equal(self._flow.gradients[slot], start) for start in first)
+            is_lost(self.flow.gradients[slot], calls[slot.row].dtypes.get(slot))
+            and not any(np.array_equal(self.flow.gradients[slot], start) for start in first)
             for slot in self.seeds
             if slot.row in calls
         )
@@ -253,7 +254,7 @@ class _Given:
         self.is_masked = True
 
 
-def _judge_size(look: Look, given: _Given, flow: Flow) -> Judgement:
+def _judge_size(look: Look, given: _Given) -> Judgement:
     """Gradients that agree prove nothing if zeros would agree too."""
     if not any(found.reference_rms for found in look.measured.values()) and given.is_masked:
         cause = "its outputs are saturated, where 16 bits hold nothing of the slope."
@@ -267,8 +268,8 @@ def _judge_size(look: Look, given: _Given, flow: Flow) -> Judgement:
         return unchecked("rounding alone moves its gradient so far that zeros would pass.")
     if given.is_lost:
         return unchecked(_FED_LOST)
-    if flow.is_real:
-        return gradients.underflow(rms_of(largest), flow.scale)
+    if given.flow.is_real:
+        return gradients.underflow(rms_of(largest), given.flow.scale)
     return unchecked("its gradient is too small for float16, beside those of the other layers.")
 
 
