@@ -21,6 +21,8 @@ class Table:
         layers: In the order of execution.
         first_steps: Each column's first logged step.
         last_steps: Its last one.
+        counts: How many logged steps it holds.
+        losses: Their greatest loss, in float32. NaN was not logged, and Inf was NaN or Inf.
         lows: `MEASURES` × columns × layers, in float32: the least value in each column. Sparsity
             is the share of zeros, and a size is a root mean square, of all the layer's own weights'
             gradients together. NaN was not logged, and Inf is a tensor that held NaN or Inf.
@@ -30,6 +32,8 @@ class Table:
     layers: list[str]
     first_steps: list[int]
     last_steps: list[int]
+    counts: list[int]
+    losses: Array
     lows: Array
     highs: Array
 
@@ -39,6 +43,7 @@ class _Column:
     first: int
     last: int
     count: int
+    loss: float
     lows: Array  # Measures × the layers that were known by then.
     highs: Array
 
@@ -46,7 +51,8 @@ class _Column:
         width = max(self.lows.shape[1], other.lows.shape[1])
         lows = np.fmin(_widened(self.lows, width), _widened(other.lows, width))
         highs = np.fmax(_widened(self.highs, width), _widened(other.highs, width))
-        return _Column(self.first, other.last, self.count + other.count, lows, highs)
+        loss = float(np.fmax(self.loss, other.loss))
+        return _Column(self.first, other.last, self.count + other.count, loss, lows, highs)
 
 
 class LayerSeries:
@@ -80,8 +86,9 @@ class LayerSeries:
         for at, column in enumerate(columns):
             width = column.lows.shape[1]
             lows[:, at, :width], highs[:, at, :width] = column.lows, column.highs
-        steps = [x.first for x in columns], [x.last for x in columns]
-        return Table(list(self._order), *steps, lows[..., order], highs[..., order])
+        steps = [x.first for x in columns], [x.last for x in columns], [x.count for x in columns]
+        losses = np.array([x.loss for x in columns], np.float32)
+        return Table(list(self._order), *steps, losses, lows[..., order], highs[..., order])
 
     def _before(self, step: int) -> list[_Column]:
         if not self._columns or self._columns[-1].last < step:
@@ -103,7 +110,7 @@ class LayerSeries:
             values[2, self._places[layer]] = _size(parts)
         values = np.where(np.isinf(values), values, np.minimum(values, np.finfo(np.float32).max))
         narrow = values.astype(np.float32)
-        return _Column(snapshot.step, snapshot.step, 1, narrow, narrow)
+        return _Column(snapshot.step, snapshot.step, 1, _loss(snapshot), narrow, narrow)
 
     def _learn(self, names: list[str]) -> None:
         """Put each new layer behind the one that comes before it here."""
@@ -117,6 +124,13 @@ class LayerSeries:
                 self._places[name] = len(self._places)
                 self._order.insert(at, name)
                 at += 1
+
+
+def _loss(snapshot: Snapshot) -> float:
+    """The batch's total, or its only term."""
+    terms = snapshot.losses("raw")
+    loss = next(iter(terms.values())) if len(terms) == 1 else terms.get("total")
+    return math.nan if loss is None else loss if math.isfinite(loss) else math.inf
 
 
 def _size(parts: list[Numbers]) -> float:

@@ -1,14 +1,19 @@
 """A whole timeline as layers × steps, from what the reader keeps in memory."""
 
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto import event_pb2
 
 from kerasdebug.diff.records import Array
 from kerasdebug.events.format import OVERVIEW, Header, Row
+from kerasdebug.events.records import BadRecord, read_record
 from kerasdebug.events.timeline import Timeline, checks_of
 
 _BLOCK = 256
+_wall_times: "WeakKeyDictionary[Timeline, tuple[float, float]]" = WeakKeyDictionary()
 
 
 class Overview:
@@ -80,3 +85,18 @@ class Overview:
 
     def _width(self, part: str) -> int:
         return 1 if part == "output" else len(self.rows)
+
+
+def wall_times(timeline: Timeline) -> tuple[float, float] | None:
+    """When its first and its last check were written, unless their file is gone."""
+    if timeline not in _wall_times:
+        checks, found = checks_of(timeline), []
+        try:
+            for check in (checks[0], checks[-1]):
+                with open(check.path, "rb") as file:
+                    record = read_record(file, check.offset, check.path.stat().st_size)
+                found.append(event_pb2.Event.FromString(record.payload).wall_time)
+        except (OSError, BadRecord, DecodeError):
+            return None
+        _wall_times[timeline] = found[0], found[1]
+    return _wall_times[timeline]

@@ -30,6 +30,7 @@ class SummaryRun:
         logged: How many steps were logged.
         first_step: The first of them, or None.
         last_step: The highest.
+        wall_times: When its first and its latest record were written.
         times: Each layer's time in the latest trace, or None.
     """
 
@@ -44,6 +45,7 @@ class SummaryRun:
         self.logged = 0
         self.first_step: int | None = None
         self.last_step: int | None = None
+        self.wall_times = 0.0, 0.0
         self.times: times.LayerTimes | None = None
         self._files: dict[str, _File] = {}
         self._series = LayerSeries()
@@ -91,6 +93,7 @@ class SummaryRun:
     def _take(self, event: event_pb2.Event) -> None:
         if not event.summary.value:
             return
+        self.wall_times = self.wall_times[0] or event.wall_time, event.wall_time
         if times.holds_times(event.summary.value[0]):
             self.times = times.decode(event.summary.value[0])
             return

@@ -10,9 +10,11 @@ from pathlib import Path
 from kerasdebug.errors import UsageError
 from kerasdebug.events.answer import Answer, conclude
 from kerasdebug.events.overview import Overview
+from kerasdebug.events.summary_reader import SummaryReader
 from kerasdebug.events.timeline import LogReader, Timeline
 from kerasdebug.paths import remote_url
 from tensorboard_plugin_kerasdebug.remote import Follower, follow
+from tensorboard_plugin_kerasdebug.summary_catalog import SummaryCatalog, url_name
 
 
 @dataclass(frozen=True)
@@ -26,25 +28,32 @@ class Entry:
 
 
 class Catalog:
-    """Requests name a timeline that was found here. None of them names a path."""
+    """Requests name a timeline that was found here. None of them names a path.
+
+    Attributes:
+        summaries: The summaries in the same folders.
+    """
 
     def __init__(self, logdir: str, logdir_spec: str = "", interval: float = 0) -> None:
         self._readers: list[LogReader] = []
         self._followers: list[Follower] = []
         self._refused: list[str] = []
+        summary_readers = []
         for prefix, path in {"": logdir}.items() if logdir else _parse_spec(logdir_spec).items():
             try:
                 root, follower = follow(path, interval)
                 self._readers.append(LogReader(root, prefix))
+                summary_readers.append(SummaryReader(root, prefix))
                 self._followers += [follower] if follower else []
             except UsageError as error:
                 self._refused.append(str(error))
+        self.summaries = SummaryCatalog(summary_readers)
         self._lock = threading.Lock()
         self._entries: dict[str, Entry] = {}
 
     @property
     def has_files(self) -> bool:
-        return any(reader.has_files for reader in self._readers)
+        return self.summaries.has_files or any(reader.has_files for reader in self._readers)
 
     def refresh(self) -> tuple[dict[str, Entry], list[str]]:
         """Read what is new. Give every timeline by name, and what could not be read."""
@@ -55,8 +64,7 @@ class Catalog:
                 reader.refresh()
                 problems += reader.problems
                 for timeline in reader.timelines:
-                    # A folder's name need not be valid Unicode, but it must survive a URL.
-                    name = timeline.name.encode(errors="backslashreplace").decode()
+                    name = url_name(timeline.name)
                     try:
                         entries[name] = self._entry(name, timeline)
                     except UsageError as error:

@@ -14,13 +14,15 @@ from werkzeug import Request, Response
 from kerasdebug.errors import UsageError
 from kerasdebug.events.format import PLUGIN_NAME
 from kerasdebug.paths import safe_name
-from tensorboard_plugin_kerasdebug import routes
+from tensorboard_plugin_kerasdebug import routes, summary_routes
 from tensorboard_plugin_kerasdebug.catalog import Catalog
 from tensorboard_plugin_kerasdebug.packet import pack
+from tensorboard_plugin_kerasdebug.queries import Query
 
 _STATIC = Path(__file__).parent / "static"
 _STATIC_TYPES = {".js": "text/javascript", ".css": "text/css"}
 _BYTES = "application/octet-stream"
+_SEARCH_SECS = 1.0
 
 
 class Plugin(base_plugin.TBPlugin):
@@ -31,10 +33,24 @@ class Plugin(base_plugin.TBPlugin):
         interval = getattr(context.flags, "reload_interval", 0)
         self._catalog = Catalog(context.logdir or "", spec or "", interval)
         # As TensorBoard's own loaders do, read while the browser is still starting.
-        threading.Thread(target=self._catalog.refresh, name=PLUGIN_NAME, daemon=True).start()
+        self._search = self._start_search()
+
+    def _start_search(self) -> threading.Thread:
+        def search() -> None:
+            self._catalog.refresh()
+            self._catalog.summaries.refresh()
+
+        thread = threading.Thread(target=search, name=PLUGIN_NAME, daemon=True)
+        thread.start()
+        return thread
 
     def is_active(self) -> bool:
         # TensorBoard also shows the tab as soon as its own loader has seen one of our headers.
+        # Summaries have none, so look again for a run that began after TensorBoard did.
+        if not self._catalog.has_files:
+            if not self._search.is_alive():
+                self._search = self._start_search()
+            self._search.join(_SEARCH_SECS)
         return self._catalog.has_files
 
     def frontend_metadata(self) -> base_plugin.FrontendMetadata:
@@ -42,7 +58,7 @@ class Plugin(base_plugin.TBPlugin):
 
     def get_plugin_apps(self) -> dict[str, Any]:
         handlers: dict[str, Callable[[Request], Response]] = {"/export": self._export}
-        for route in routes.DATA_ROUTES:
+        for route in (*routes.DATA_ROUTES, *summary_routes.DATA_ROUTES):
             handlers[f"/{route.__name__}"] = functools.partial(self._data, route)
         for path in _STATIC.rglob("*"):
             if path.suffix in _STATIC_TYPES:
@@ -50,7 +66,7 @@ class Plugin(base_plugin.TBPlugin):
                 handlers[f"/static/{name}"] = functools.partial(_static, path)
         return {name: _application(handler) for name, handler in handlers.items()}
 
-    def _data(self, route: Callable[[Catalog, routes.Query], Any], request: Request) -> Response:
+    def _data(self, route: Callable[[Catalog, Query], Any], request: Request) -> Response:
         return _respond(request, pack(route(self._catalog, request.args)), _BYTES)
 
     def _export(self, request: Request) -> Response:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tensorboard.compat import tf
 
 from kerasdebug.errors import UsageError
-from kerasdebug.events.format import FILE_SUFFIX
+from kerasdebug.events import format, summary_log
 from kerasdebug.events.remote.mirror import Mirror, mirror_of, open_mirror
 from kerasdebug.paths import local_path, remote_url
 
@@ -20,12 +20,12 @@ _FIRST_SYNC_SECS = 5.0
 class Follower:
     """Syncs a mirror in a thread of its own, so that no request waits for a slow store."""
 
-    def __init__(self, mirror: Mirror, suffix: str, interval: float) -> None:
+    def __init__(self, mirror: Mirror, suffixes: tuple[str, ...], interval: float) -> None:
         self._mirror = mirror
         self._problem = f"{mirror.name} is still being fetched."
         self._has_synced = threading.Event()
         self._patience = time.monotonic() + _FIRST_SYNC_SECS
-        arguments = suffix, interval
+        arguments = suffixes, interval
         threading.Thread(
             target=self._follow, args=arguments, name="kerasdebug", daemon=True
         ).start()
@@ -35,10 +35,10 @@ class Follower:
         self._has_synced.wait(max(self._patience - time.monotonic(), 0))
         return [self._problem] if self._problem else []
 
-    def _follow(self, suffix: str, interval: float) -> None:
+    def _follow(self, suffixes: tuple[str, ...], interval: float) -> None:
         while True:
             try:
-                exists = self._mirror.sync((suffix,))
+                exists = self._mirror.sync(suffixes)
                 self._problem = "" if exists else f"{self._mirror.name} does not exist yet."
             except UsageError as error:
                 self._problem = str(error)
@@ -52,11 +52,13 @@ def follow(logdir: str, interval: float) -> tuple[Path, Follower | None]:
     """Give the local folder in which to read a log directory, and what fills it."""
     if url := remote_url(logdir):
         mirror = open_mirror(url)
-        return mirror.root, Follower(mirror, FILE_SUFFIX, interval)
+        return mirror.root, Follower(
+            mirror, (format.FILE_SUFFIX, summary_log.FILE_SUFFIX), interval
+        )
     root = local_path(logdir, "logdir")
     # After `mirror_unreadable`, the other tabs read here too, so every event file is fetched.
     shared = mirror_of(root)
-    return root, Follower(shared, "", interval) if shared else None
+    return root, Follower(shared, ("",), interval) if shared else None
 
 
 def mirror_unreadable(flags: argparse.Namespace) -> None:

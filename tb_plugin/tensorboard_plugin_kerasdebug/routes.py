@@ -1,10 +1,8 @@
-"""What each data route answers. docs/dashboard.md lists them."""
+"""What the routes for timelines answer. docs/dashboard.md lists them."""
 
 import bisect
 import dataclasses
-import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,13 +13,11 @@ from kerasdebug.errors import UsageError
 from kerasdebug.events.format import OVERVIEW
 from tensorboard_plugin_kerasdebug import pictures
 from tensorboard_plugin_kerasdebug.catalog import Catalog, Entry
-
-Query = Mapping[str, str]
-Fields = dict[str, Any]
+from tensorboard_plugin_kerasdebug.queries import Fields, Query, choice_of, number_of
 
 MAX_COLUMNS = 4096
+NO_VERDICT = 255
 _PHASES = ("forward", "backward")
-_NO_VERDICT = 255
 
 
 def timelines(catalog: Catalog, query: Query) -> Fields:
@@ -33,13 +29,13 @@ def timelines(catalog: Catalog, query: Query) -> Fields:
 def grid(catalog: Catalog, query: Query) -> Fields:
     """Columns × layers between two steps, with the worst of the checks that share a column."""
     overview = _entry(catalog, query).overview
-    phase = _choice(query, "phase", _PHASES)
-    metric = _choice(query, "metric", ("ratio", "carried_error"))
-    low, high, count = (_number(query, key) for key in ("low", "high", "columns"))
+    phase = choice_of(query, "phase", _PHASES)
+    metric = choice_of(query, "metric", ("ratio", "carried_error"))
+    low, high, count = (number_of(query, key) for key in ("low", "high", "columns"))
     if not (high - low >= 1 and 1 <= count <= MAX_COLUMNS):
         raise UsageError(f"Ask for a step or more, in 1 to {MAX_COLUMNS} columns.")
     bounds = overview.columns(low, high, int(count))
-    steps = np.append(overview.steps, _end(overview.steps)).astype(np.float64)
+    steps = np.append(overview.steps, end_of(overview.steps)).astype(np.float64)
     return {
         "phase": phase,
         "metric": metric,
@@ -60,7 +56,7 @@ def grid(catalog: Catalog, query: Query) -> Fields:
 def history(catalog: Catalog, query: Query) -> Fields:
     """One layer's metrics, or the outputs', at every check."""
     overview = _entry(catalog, query).overview
-    part = _choice(query, "phase", (*_PHASES, "output"))
+    part = choice_of(query, "phase", (*_PHASES, "output"))
     places = {row.name: place for place, row in enumerate(overview.rows)}
     table = overview.history(part, places.get(query.get("layer", ""), -1))
     metrics = dict(zip(OVERVIEW, table.T, strict=True))
@@ -75,13 +71,13 @@ def check(catalog: Catalog, query: Query) -> Fields:
         {**vars(layer), "forward": _metrics(layer.forward), "backward": _metrics(layer.backward)}
         for layer in report.layers
     ]
-    return {"step": step, "layers": layers, "output": _metrics(report.output)}
+    return {"step": step, "layers": layers, "output": _metrics(report.output), "note": report.note}
 
 
 def values(catalog: Catalog, query: Query) -> Fields:
     """One layer's values at one step, or else its pooled difference and the reason."""
     _, report = _report(catalog, query)
-    phase = _choice(query, "phase", _PHASES)
+    phase = choice_of(query, "phase", _PHASES)
     layer = next((row for row in report.layers if row.name == query.get("layer")), None)
     metrics = getattr(layer, phase, None)
     if layer is None or metrics is None:
@@ -92,7 +88,7 @@ def values(catalog: Catalog, query: Query) -> Fields:
         fields = {"message": report.why_no_values(layer.index)}
     else:
         channel = query.get("channel")
-        chosen = channel if channel in (None, "all") else int(_number(query, "channel"))
+        chosen = channel if channel in (None, "all") else int(number_of(query, "channel"))
         fields = pictures.describe(found, chosen)
     pooled = {"size": metrics.difference.shape, "difference": metrics.difference}
     return {**fields, "pooled": pooled}
@@ -133,7 +129,7 @@ def _summary(name: str, entry: Entry) -> Fields:
         "checks": len(timeline.steps),
         "first": timeline.steps[0],
         "last": timeline.steps[-1],
-        "end": _end(entry.overview.steps),
+        "end": end_of(entry.overview.steps),
         "layers": len(entry.overview.rows),
         "nesting": max((row.name.count("/") for row in entry.overview.rows), default=0),
         "longest_name": max((len(row.name) for row in entry.overview.rows), default=0),
@@ -148,13 +144,13 @@ def _side(side: Side) -> Fields:
     return {**vars(side), "versions": list(side.versions.items())}
 
 
-def _end(steps: Array) -> int:
+def end_of(steps: Array) -> int:
     """A check's cell reaches to the next check. The last one gets the usual width."""
     return int(steps[-1]) + (int(np.median(np.diff(steps))) if len(steps) > 1 else 1)
 
 
 def _codes(verdicts: Array) -> Array:
-    return np.where(np.isnan(verdicts), _NO_VERDICT, verdicts).astype(np.uint8)
+    return np.where(np.isnan(verdicts), NO_VERDICT, verdicts).astype(np.uint8)
 
 
 def _metrics(metrics: Metrics | None) -> Fields | None:
@@ -171,21 +167,5 @@ def _entry(catalog: Catalog, query: Query) -> Entry:
 def _report(catalog: Catalog, query: Query) -> tuple[int, Report]:
     """Give the check whose cell holds the step, so that a link to any step finds one."""
     timeline = _entry(catalog, query).timeline
-    step = timeline.steps[max(bisect.bisect(timeline.steps, _number(query, "step")) - 1, 0)]
+    step = timeline.steps[max(bisect.bisect(timeline.steps, number_of(query, "step")) - 1, 0)]
     return step, timeline.report(step)
-
-
-def _choice(query: Query, key: str, choices: tuple[str, ...]) -> str:
-    if (value := query.get(key, choices[0])) not in choices:
-        raise UsageError(f"{key}={value!r} must be one of {', '.join(choices)}.")
-    return value
-
-
-def _number(query: Query, key: str) -> float:
-    try:
-        number = float(query.get(key, ""))
-    except ValueError:
-        number = math.nan
-    if not abs(number) <= 2**53:
-        raise UsageError(f"{key}={query.get(key)!r} must be a number, of 2^53 at most.")
-    return number

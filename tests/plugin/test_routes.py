@@ -4,11 +4,14 @@ import http.client
 import json
 from urllib.parse import urlencode, urlsplit
 
+import fsspec
 import pytest
 
 from kerasdebug.diff.records import Side
+from kerasdebug.events import times
 from tensorboard_plugin_kerasdebug.catalog import Catalog
 from tests.events.synthetic import report, write_log
+from tests.plugin.summary_logs import DEAD, write_summaries
 
 XLA = Side("xla")
 
@@ -74,3 +77,22 @@ def test_every_folder_of_a_logdir_spec_keeps_a_name_of_its_own(tmp_path):
     entries, [problem] = Catalog("", spec).refresh()
     assert list(entries) == ["logs/diff/xla", "logs (2)/diff/xla", "named/diff/xla"]
     assert "fsspec doesn't know" in problem
+
+
+def test_a_remote_directorys_summaries_are_followed(tmp_path):
+    write_summaries(tmp_path, [0], findings=[DEAD])
+    fsspec.filesystem("memory").put(
+        f"{tmp_path}/summaries", f"/{tmp_path.name}/summaries", recursive=True
+    )
+    catalog = Catalog(f"memory://{tmp_path.name}")
+    catalog.refresh()
+    assert catalog.summaries.find("summaries").findings[0].kind == "dead_units"
+
+
+def test_times_of_a_later_format_are_reported_and_the_rest_is_read(tmp_path, monkeypatch):
+    with monkeypatch.context() as future:
+        future.setattr(times, "VERSION", 99)
+        write_summaries(tmp_path, [0, 5], layer_times=times.LayerTimes(1, 2, {"dense": 1.0}))
+    found, [problem] = Catalog(str(tmp_path)).summaries.refresh()
+    assert (found["summaries"].logged, found["summaries"].times) == (2, None)
+    assert "format 99. Upgrade" in problem

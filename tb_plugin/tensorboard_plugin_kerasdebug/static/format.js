@@ -4,6 +4,7 @@
 export const VERDICTS = ["ok", "unchecked", "precision", "wrong", "nonfinite"];
 export const OK = 0;
 export const UNCHECKED = 1;
+export const NONFINITE = 4;
 
 export const isFault = (code) => code > UNCHECKED && code < VERDICTS.length;
 
@@ -37,4 +38,26 @@ export function value(number, digits = 7) {
   const rounded = Number(number.toPrecision(digits));
   const plain = Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e6;
   return plain ? String(rounded) : rounded.toExponential().replace("e+", "e");
+}
+
+/** A statistic, where NaN was not logged and infinity is a tensor that held NaN or Inf. */
+export function size(number) {
+  if (Number.isNaN(number)) return "–";
+  return Number.isFinite(number) ? value(number, 3) : "NaN or Inf";
+}
+
+/** Rounds to neither 0% nor 100%, which mean none and all. */
+export function percent(share) {
+  if (Number.isNaN(share)) return "–";
+  if (share === 0 || share === 1) return `${100 * share}%`;
+  return `${Math.min(Math.max(100 * share, 0.1), 99.9).toFixed(1)}%`;
+}
+
+export const power = (exponent) => (exponent === 0 ? "1" : `1e${exponent}`);
+
+export function seconds(number) {
+  if (number == null) return "–";
+  const [factor, unit] =
+    number >= 0.9995 ? [1, "s"] : number >= 9.995e-4 ? [1e3, "ms"] : [1e6, "µs"];
+  return `${Number((number * factor).toPrecision(3))} ${unit}`;
 }

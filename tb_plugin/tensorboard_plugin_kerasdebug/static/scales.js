@@ -42,7 +42,7 @@ export function floorIndex(sorted, number) {
   return low - 1;
 }
 
-/** Reads a custom property of style.css, a list of #rrggbb, as a function from 0..1 to a pixel. */
+/** Reads a custom property of base.css, a list of #rrggbb, as a function from 0..1 to a pixel. */
 export function ramp(property) {
   const text = getComputedStyle(document.documentElement).getPropertyValue(property);
   const stops = text

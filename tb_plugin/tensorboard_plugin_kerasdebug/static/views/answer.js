@@ -6,7 +6,7 @@ import {count, whole} from "../format.js";
 const LISTED = 6;
 const USAGE = `import kerasdebug as kd
 
-model.fit(x, y, callbacks=[kd.DiffCallback("logs")])`;
+model.fit(x, y, callbacks=[kd.DiffCallback("logs"), kd.SummaryCallback("logs")])`;
 
 export function statusIcon(status) {
   const glyph = {fault: "✕", agrees: "✓", unchecked: "?"}[status];
@@ -67,6 +67,32 @@ export function answerView(timeline, {onSelect}) {
   ];
 }
 
+/** The answer of a run that has summaries but no checks. */
+export function healthView({answer, layers, logged, first, last}) {
+  return h(
+    "div",
+    {class: "verdict"},
+    statusIcon(answer.status),
+    h(
+      "div",
+      {},
+      h("h1", {id: "answer"}, answer.statement),
+      answer.cause && h("p", {id: "cause"}, answer.cause),
+      h(
+        "p",
+        {id: "coverage"},
+        `${count(layers, "layer")} logged at ${count(logged, "step")}, from ${first} to ${last}. `,
+        "No target was compared: a DiffCallback does that.",
+      ),
+    ),
+  );
+}
+
+/** How a check fell short of what was asked for. */
+export function noteView({step, note}) {
+  return note && h("p", {class: "note"}, h("b", {}, `Step ${step}: `), note);
+}
+
 /** A line of names, which opens to say more about each. */
 function list(id, title, items, describe) {
   if (!items.length) return null;
@@ -106,8 +132,8 @@ export function emptyView(loading) {
   return h(
     "div",
     {id: "empty", class: "empty"},
-    h("h1", {}, "No checks yet"),
-    h("p", {}, "Add the callback, and give it the folder that TensorBoard reads:"),
+    h("h1", {}, "No logs yet"),
+    h("p", {}, "Add either callback, and give it the folder that TensorBoard reads:"),
     h("pre", {}, USAGE),
     h(
       "p",

@@ -1,19 +1,10 @@
 // Paints a heat map's cells. Where cells share a pixel, the worst wins.
 
 import {OK, UNCHECKED, isFault} from "../format.js";
+import {SHADES} from "../metrics.js";
 import {clamp, ramp} from "../scales.js";
 
-export const SCALES = {
-  ratio: {title: "Own error", ends: ["0", "limit"], share: (ratio) => Math.sqrt(ratio)},
-  carried_error: {
-    title: "Carried error",
-    ends: ["1e-7", "1"],
-    share: (error) => 1 + Math.log10(error) / 7,
-  },
-};
-
 // A pixel's level: 0 for nothing, then the shades of a healthy cell, then these.
-const SHADES = 64;
 const HATCHED = SHADES + 1;
 const FAULT = SHADES + 2;
 // A fault is never drawn smaller than this, in CSS pixels.
@@ -22,7 +13,7 @@ const GAP_FROM = 7;
 const CROSS_FROM = 9;
 
 /** `x` and `y` take a step and a place in `rows` to CSS pixels. */
-export function paintCells(canvas, {grid, rows, x, y, width, height}) {
+export function paintCells(canvas, {grid, scale, rows, x, y, width, height}) {
   const density = devicePixelRatio;
   canvas.width = Math.max(Math.round(width * density), 1);
   canvas.height = Math.max(Math.round(height * density), 1);
@@ -37,7 +28,6 @@ export function paintCells(canvas, {grid, rows, x, y, width, height}) {
   );
   const levels = new Uint8Array(canvas.width * canvas.height);
   const faults = [];
-  const {share} = SCALES[grid.metric];
   const line = new Uint8Array(canvas.width);
   rows.forEach(({members}, place) => {
     const down = span(y(place), y(place + 1), canvas.height);
@@ -48,7 +38,7 @@ export function paintCells(canvas, {grid, rows, x, y, width, height}) {
       let level = 0;
       for (const member of members) {
         const cell = column * grid.rows.length + member;
-        level = Math.max(level, levelOf(grid.verdict[cell], share(grid.value[cell])));
+        level = Math.max(level, levelOf(grid.verdict[cell], scale.rank(grid.value[cell])));
       }
       if (level === FAULT) faults.push([...columns, ...down]);
       for (let i = columns[0]; i < columns[1]; i++) line[i] = Math.max(line[i], level);
@@ -63,18 +53,18 @@ export function paintCells(canvas, {grid, rows, x, y, width, height}) {
     }
   });
   const context = canvas.getContext("2d");
-  context.putImageData(colour(levels, canvas.width, density), 0, 0);
+  context.putImageData(colour(levels, scale, canvas.width, density), 0, 0);
   markFaults(context, faults, density);
 }
 
-function levelOf(code, share) {
-  if (code === OK) return 1 + Math.round(clamp(share || 0, 0, 1) * (SHADES - 1));
+function levelOf(code, rank) {
+  if (code === OK) return 1 + rank;
   return code === UNCHECKED ? HATCHED : isFault(code) ? FAULT : 0;
 }
 
-function colour(levels, width, density) {
-  const [healthy, hatch] = [ramp("--healthy"), ramp("--hatch")];
-  const shades = Array.from({length: SHADES}, (_, shade) => healthy(shade / (SHADES - 1)));
+function colour(levels, scale, width, density) {
+  const [healthy, hatch] = [ramp(scale.ramp), ramp("--hatch")];
+  const shades = Array.from({length: SHADES}, (_, rank) => healthy(scale.shade(rank)));
   const palette = Uint32Array.of(0, ...shades, hatch(0), ramp("--fault")());
   const [stripe, period] = [hatch(1), Math.round(6 * density)];
   const pixels = new Uint32Array(levels.length);

@@ -1,7 +1,7 @@
-// The pieces of a line chart of errors over steps.
+// The pieces of a line chart over steps.
 
 import {svg} from "../dom.js";
-import {isFault} from "../format.js";
+import {isFault, power, value} from "../format.js";
 import {clamp, linear, ticks} from "../scales.js";
 
 const MARK_PITCH = 8;
@@ -16,25 +16,45 @@ export function errorScale(series, [bottom, top], maxTicks) {
     }
   }
   const high = most ? Math.floor(Math.log10(most)) + 1 : 0;
-  const decades = most ? high - Math.floor(Math.log10(least)) : 8;
-  const gap = Math.ceil(decades / (maxTicks - 1 - infinite));
-  const low = high - gap * Math.ceil(decades / gap);
+  const span = most ? high - Math.floor(Math.log10(least)) : 8;
+  const gap = Math.ceil(span / (maxTicks - 1 - infinite));
+  const low = high - gap * Math.ceil(span / gap);
   const ceiling = infinite ? high + gap : high;
   const position = linear([low, ceiling], [bottom, top]);
   const scale = (value) => position(clamp(Math.log10(value), low, ceiling));
-  scale.decades = Array.from({length: (high - low) / gap + 1}, (_, i) => high - i * gap);
-  if (infinite) scale.decades.push(Infinity);
+  const decades = Array.from({length: (high - low) / gap + 1}, (_, i) => high - i * gap);
+  scale.marks = decades.map((decade) => [10 ** decade, power(decade)]);
+  if (infinite) scale.marks.push([Infinity, "∞"]);
   return scale;
 }
 
-export function errorAxis(y, [left, right]) {
-  const label = (decade) => ({0: "1", Infinity: "∞"})[decade] ?? `1e${decade}`;
-  return y.decades.map((decade) =>
+export function linearScale([low, high], pixels, label = (mark) => value(mark, 3)) {
+  const position = linear([low, high], pixels);
+  const scale = (number) => position(clamp(number, low, high));
+  scale.marks = [low, (low + high) / 2, high].map((mark) => [mark, label(mark)]);
+  return scale;
+}
+
+/** Linear for values within a decade, whose changes a logarithm would flatten, or below zero. */
+export function sizeScale(series, pixels, maxTicks) {
+  const all = series.flatMap((values) => [...values].filter((each) => !Number.isNaN(each)));
+  const finite = all.filter(Number.isFinite);
+  const [least, most] = [Math.min(...finite), Math.max(...finite)];
+  if (least === 0 && most === 0 && finite.length === all.length) return linearScale([0, 1], pixels);
+  if (!(least < 0 || (finite.length === all.length && most > 0 && most < 10 * least)))
+    return errorScale(series, pixels, maxTicks);
+  const unit = 2 * 10 ** Math.floor(Math.log10(Math.max(most, -least) / 2));
+  const [low, high] = [Math.floor(Math.min(least, 0) / unit), Math.ceil(Math.max(most, 0) / unit)];
+  return linearScale([low * unit, high * unit], pixels);
+}
+
+export function valueAxis(y, [left, right]) {
+  return y.marks.map(([mark, label]) =>
     svg(
       "g",
-      {class: "axis", transform: `translate(0,${Math.round(y(10 ** decade)) + 0.5})`},
+      {class: "axis", transform: `translate(0,${Math.round(y(mark)) + 0.5})`},
       svg("line", {x1: left, x2: right}),
-      svg("text", {x: left - 6, dy: "0.32em", "text-anchor": "end"}, label(decade)),
+      svg("text", {x: left - 6, dy: "0.32em", "text-anchor": "end"}, label),
     ),
   );
 }
@@ -65,7 +85,7 @@ export function line(kind, xs, values, y) {
       path += `${open ? "L" : "M"}${pixel},${y(least).toFixed(1)}V${y(most).toFixed(1)}`;
     open = most >= least;
   }
-  return svg("path", {class: `line ${kind}`, d: path});
+  return svg("path", {class: `line ${kind}${xs.length === 1 ? " dot" : ""}`, d: path});
 }
 
 /** A diamond on each fault. One with no error to show, such as a NaN, stands at the top. */

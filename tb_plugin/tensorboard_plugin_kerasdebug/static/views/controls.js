@@ -1,7 +1,7 @@
 // What stands above and below the heat maps.
 
 import {h} from "../dom.js";
-import {SCALES} from "./cells.js";
+import {ERRORS, METRICS, STATISTICS, isStatistic} from "../metrics.js";
 
 export function controlsView(state, {onChange, onZoom, onReset}) {
   const choice = (key, value, label, title, disabled = false) =>
@@ -22,22 +22,25 @@ export function controlsView(state, {onChange, onZoom, onReset}) {
     h("button", {id, title, "aria-label": title, onclick}, label);
   const depths = [Infinity, ...Array.from({length: state.nesting}, (_, level) => level + 1)];
   const backward = state.hasBackward ? "The gradients" : "Gradients were not compared";
+  const metrics = (label, keys) =>
+    keys.some((key) => state.available.includes(key)) &&
+    group(
+      label,
+      keys.map((key) => {
+        const isLogged = state.available.includes(key);
+        const {label, help} = METRICS[key];
+        return choice("metric", key, label, isLogged ? help : "This was not logged", !isLogged);
+      }),
+    );
   return [
-    group(
-      "Error",
-      choice(
-        "metric",
-        "ratio",
-        "Own",
-        "Each layer's own error, when it is fed the reference's inputs",
+    metrics("Error", ERRORS),
+    metrics("Statistic", STATISTICS),
+    !isStatistic(state.metric) &&
+      group(
+        "Phase",
+        choice("phase", "forward", "Forward", "The layers' outputs"),
+        choice("phase", "backward", "Backward", backward, !state.hasBackward),
       ),
-      choice("metric", "carried_error", "Carried", "The error that has built up by this layer"),
-    ),
-    group(
-      "Phase",
-      choice("phase", "forward", "Forward", "The layers' outputs"),
-      choice("phase", "backward", "Backward", backward, !state.hasBackward),
-    ),
     h("input", {
       id: "filter",
       type: "search",
@@ -82,8 +85,9 @@ export function controlsView(state, {onChange, onZoom, onReset}) {
   ];
 }
 
-export function legendView(metric) {
-  const {title, ends} = SCALES[metric];
+export function legendView(grid, hasFindings) {
+  const {title, scale} = METRICS[grid.metric];
+  const {ends, ramp} = scale(grid);
   const key = (kind, glyph, label) =>
     h("span", {class: "key"}, h("i", {class: `swatch ${kind}`}, glyph), label);
   return [
@@ -92,11 +96,16 @@ export function legendView(metric) {
       {class: "key"},
       title,
       h("span", {class: "end"}, ends[0]),
-      h("i", {class: "swatch ramp"}),
+      h("i", {class: "swatch ramp", style: `--ramp:var(${ramp})`}),
       h("span", {class: "end"}, ends[1]),
     ),
-    key("fault", "✕", "fault"),
-    key("unchecked", "", "unchecked"),
+    isStatistic(grid.metric)
+      ? [key("fault", "✕", "NaN or Inf"), hasFindings && key("finding", "", "a finding begins")]
+      : [key("fault", "✕", "fault"), key("unchecked", "", "unchecked")],
     h("span", {class: "hint"}, "Drag zooms · Shift-drag pans · arrow keys move"),
   ];
+}
+
+export function noStatisticsView() {
+  return h("p", {class: "nothing"}, "This run has logged no activations and no gradients.");
 }

@@ -1,22 +1,21 @@
-// One timeline: the output error over layers × steps, and the ways to move around in it.
+// One timeline or one run's statistics as layers × steps, and the ways to move around in it.
 
 import {box, h, hideTooltip, pointer, present, show, showTooltip, svg} from "../dom.js";
 import * as format from "../format.js";
+import {METRICS, isStatistic} from "../metrics.js";
 import {foldRows, matcher} from "../rows.js";
 import {clamp, confine, floorIndex, linear, zoomed} from "../scales.js";
 import {statusIcon} from "./answer.js";
 import {paintCells} from "./cells.js";
-import {errorAxis, errorScale, faultMarks, line, stepAxis} from "./chart.js";
+import {stepAxis} from "./chart.js";
+import {REACH, stepsLine, stripLabel, stripView} from "./strip.js";
 
-const OUTPUT_HEIGHT = 68;
 const AXIS_HEIGHT = 22;
 const ROW_HEIGHT = 30;
 const STACKED_ROW_HEIGHT = 20;
 const LABEL_HEIGHT = 15;
 const COLUMN_WIDTH = 2;
 const DRAG_FROM = 5;
-// How far from the pointer a thin fault is still picked, in pixels.
-const REACH = 4;
 
 export class HeatMap {
   #handlers;
@@ -25,6 +24,7 @@ export class HeatMap {
   #rowWindow = null;
   #drag = null;
   #title = h("h2", {class: "run-title"});
+  #outputLabel = h("div", {class: "output-label"});
   #output = h("div", {class: "output"});
   #labels = h("div", {class: "labels"});
   #canvas = h("canvas", {});
@@ -55,11 +55,10 @@ export class HeatMap {
       this.#marks,
       this.#pointerMark,
     );
-    const outputLabel = h("div", {class: "output-label"}, "Output error");
     const stepLabel = h("div", {class: "step-label"}, "step");
     const children = [
       this.#title,
-      outputLabel,
+      this.#outputLabel,
       this.#output,
       this.#labels,
       this.#plot,
@@ -77,41 +76,43 @@ export class HeatMap {
   update(props) {
     const before = this.#props;
     this.#props = props;
-    const {timeline, grid, steps, selected, stacked, filter, faultsOnly, depth, toggled, dark} =
-      props;
-    this.element.dataset.run = timeline.name;
+    const {track, grid, steps, selected, stacked, filter, faultsOnly, depth, toggled, dark} = props;
+    this.element.dataset.run = track.name;
     this.element.classList.toggle("chosen", selected !== null);
     show(
       this.#title,
-      [stacked, timeline.answer.status],
-      () => stacked && [statusIcon(timeline.answer.status), timeline.name],
+      [stacked, track.answer.status],
+      () => stacked && [statusIcon(track.answer.status), track.name],
     );
     if (!grid) return;
 
     const folding = [filter, faultsOnly, depth, toggled];
     if (["filter", "faultsOnly", "depth"].some((key) => before?.[key] !== props[key]))
       this.#rowWindow = null;
-    this.#rows = foldRows(grid.rows, matcher(props, timeline.answer), props);
+    this.#rows = foldRows(grid.rows, matcher(props, track.answer), props);
     if (selected?.layer !== before?.selected?.layer) this.#revealRow(this.#selectedRow());
     const {x, y, width, height, rowWindow} = this.#geometry();
     const view = [grid, ...steps, width];
     const rowView = [...view, ...folding, ...rowWindow, height];
 
     this.#plot.style.height = `${height}px`;
-    show(this.#canvas, [...rowView, dark, devicePixelRatio], () =>
-      paintCells(this.#canvas, {grid, rows: this.#rows, x, y, width, height}),
+    show(this.#canvas, [...rowView, props.scaledBy, dark, devicePixelRatio], () =>
+      paintCells(this.#canvas, {grid, scale: this.#scale(), rows: this.#rows, x, y, width, height}),
     );
     show(this.#labels, [...rowView, selected?.layer], () => this.#labelViews(y, height));
-    show(this.#marks, [...rowView, selected?.layer, selected?.step], () =>
+    show(this.#marks, [...rowView, selected?.layer, selected?.step], () => [
       this.#selectionMarks(x, y),
-    );
-    show(this.#output, view, () => this.#outputChart(x, width));
+      isStatistic(grid.metric) && track.answer.faults.map((each) => this.#findingMark(each, x, y)),
+    ]);
+    show(this.#outputLabel, view, () => stripLabel(grid));
+    show(this.#output, view, () => stripView(grid, x, width, this.#handlers));
     show(this.#axis, view, () => svg("svg", {width, height: AXIS_HEIGHT}, stepAxis(steps, x, 0)));
   }
 
   /** Zooms around a point of the plot, or else around the chosen cell. */
   zoom(factor, point) {
-    const {steps, selected} = this.#props;
+    const {grid, steps, selected} = this.#props;
+    if (!grid) return;
     const {x, y, rowWindow} = this.#geometry();
     const [step, row] = point
       ? [x.invert(point[0]), y.invert(point[1])]
@@ -126,6 +127,11 @@ export class HeatMap {
 
   showAllRows() {
     this.#rowWindow = null;
+  }
+
+  #scale() {
+    const {grid, scaledBy} = this.#props;
+    return METRICS[grid.metric].scale(scaledBy);
   }
 
   #geometry() {
@@ -161,10 +167,12 @@ export class HeatMap {
   }
 
   #selectedRow() {
-    const {grid, selected} = this.#props;
-    return this.#rows.findIndex(({members}) =>
-      members.some((member) => grid.rows[member].name === selected?.layer),
-    );
+    return this.#rowOf(this.#props.selected?.layer);
+  }
+
+  #rowOf(layer) {
+    const {rows} = this.#props.grid;
+    return this.#rows.findIndex(({members}) => members.some((each) => rows[each].name === layer));
   }
 
   #revealRow(place) {
@@ -176,10 +184,10 @@ export class HeatMap {
 
   /** Names every row if there is room, and else the chosen one, the faults, and some landmarks. */
   #labelViews(y, height) {
-    const {grid, timeline} = this.#props;
+    const {grid, track} = this.#props;
     const [rows, chosen] = [this.#rows, this.#selectedRow()];
     const faults = new Set(
-      timeline.answer.faults.filter(({phase}) => phase === grid.phase).map(({name}) => name),
+      track.answer.faults.filter(({phase}) => phase === grid.phase).map(({name}) => name),
     );
     const isFaulty = (place) =>
       rows[place].members.some((member) => faults.has(grid.rows[member].name));
@@ -235,6 +243,14 @@ export class HeatMap {
     ];
   }
 
+  #findingMark({name, step}, x, y) {
+    const row = this.#rowOf(name);
+    const left = x(Math.min(step, this.#props.extent[1]));
+    const inside = Math.abs(left - clamp(left, 6, this.#plot.clientWidth - 6)) <= 6;
+    const place = {left: clamp(left, 6, this.#plot.clientWidth - 6), top: y(row + 0.5)};
+    return row >= 0 && inside && h("i", {class: "finding-mark", style: box(place)});
+  }
+
   #cellBox(column, row, x, y) {
     const {grid} = this.#props;
     const span = (start, stop) =>
@@ -244,57 +260,10 @@ export class HeatMap {
     return {left, width, top, height};
   }
 
-  #outputChart(x, width) {
-    const {grid} = this.#props;
-    const {error, verdict} = grid.output;
-    const y = errorScale([error], [OUTPUT_HEIGHT - 14, 6], 3);
-    const xs = grid.first.map((first, column) =>
-      clamp(x((first + grid.next[column]) / 2), 0, width),
-    );
-    const columnAt = (event) => {
-      const [left] = pointer(event, this.#output);
-      const near = [...xs.keys()].find(
-        (column) => format.isFault(verdict[column]) && Math.abs(xs[column] - left) <= REACH,
-      );
-      return near ?? Math.max(floorIndex(grid.first, x.invert(left)), 0);
-    };
-    const onpointermove = (event) => {
-      const column = columnAt(event);
-      const lines = [
-        this.#stepsLine(column),
-        ["verdict", format.VERDICTS[verdict[column]]],
-        ["error", format.error(error[column])],
-      ];
-      showTooltip(event, "The model's outputs", lines);
-    };
-    const onclick = (event) =>
-      this.#handlers.onSelect(null, grid.first[columnAt(event)], grid.last[columnAt(event)]);
-    return svg(
-      "svg",
-      {
-        width,
-        height: OUTPUT_HEIGHT,
-        onpointerleave: hideTooltip,
-        ...(xs.length && {onpointermove, onclick}),
-      },
-      errorAxis(y, [0, width]),
-      line("own", xs, error, y),
-      faultMarks(xs, error, verdict, y),
-    );
-  }
-
-  #stepsLine(column) {
-    const {first, last, checks} = this.#props.grid;
-    if (checks[column] === 1) return ["step", first[column]];
-    return [
-      "steps",
-      `${first[column]} to ${last[column]}, worst of ${format.whole(checks[column])}`,
-    ];
-  }
-
   /** Gives the worst cell in some columns and rows. */
   #worst([firstColumn, lastColumn], [firstRow, lastRow]) {
     const {grid} = this.#props;
+    const order = isStatistic(grid.metric) ? this.#scale().rank : (x) => x;
     let worst = null;
     for (let column = Math.max(firstColumn, 0); column <= lastColumn; column++) {
       for (
@@ -304,9 +273,9 @@ export class HeatMap {
       ) {
         for (const member of this.#rows[row].members) {
           const cell = column * grid.rows.length + member;
-          const state = [grid.verdict[cell], grid.value[cell]];
+          const state = [grid.verdict[cell], order(grid.value[cell])];
           if (!worst || format.isWorse(state, worst.state))
-            worst = {column, row, layer: grid.rows[member], state};
+            worst = {column, row, layer: grid.rows[member], state, value: grid.value[cell]};
         }
       }
     }
@@ -335,17 +304,17 @@ export class HeatMap {
     const cell = this.#cellAt(event);
     if (!cell) return this.#leave();
     const {x, y} = this.#geometry();
-    const [code, value] = cell.state;
-    const own = this.#props.grid.metric === "ratio";
+    const {grid} = this.#props;
+    const {title, text} = METRICS[grid.metric];
+    const isCheck = !isStatistic(grid.metric);
     this.#mark("hovered-cell", this.#cellBox(cell.column, cell.row, x, y));
     showTooltip(event, cell.layer.name, [
-      ["layer", `${cell.layer.index}, ${cell.layer.kind}`],
-      this.#stepsLine(cell.column),
-      ["verdict", format.VERDICTS[code] ?? "not in this check"],
-      !Number.isNaN(value) &&
-        (own
-          ? ["own error", `${format.ratio(value)} its limit`]
-          : ["carried error", format.error(value)]),
+      isCheck && ["layer", `${cell.layer.index}, ${cell.layer.kind}`],
+      stepsLine(grid, cell.column),
+      isCheck && ["verdict", format.VERDICTS[cell.state[0]] ?? "not in this check"],
+      Number.isNaN(cell.value)
+        ? !isCheck && [title.toLowerCase(), "not logged"]
+        : [title.toLowerCase(), text(cell.value)],
     ]);
   }
 

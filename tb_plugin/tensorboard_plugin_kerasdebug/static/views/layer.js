@@ -3,9 +3,10 @@
 import {h, hideTooltip, pointer, showTooltip, svg} from "../dom.js";
 import * as format from "../format.js";
 import {floorIndex, linear} from "../scales.js";
-import {errorAxis, errorScale, faultMarks, line, stepAxis} from "./chart.js";
+import {errorScale, faultMarks, line, stepAxis, valueAxis} from "./chart.js";
 import {neighboursView} from "./neighbours.js";
 import {badge} from "./table.js";
+import {timeFacts} from "./times.js";
 
 const HEIGHT = 132;
 const REACH = 4;
@@ -16,9 +17,8 @@ const TESTS = {
   element_ratio: "Worst element",
 };
 
-export function layerHeader(check, name, phase, {onMoveStep, onSelect}) {
-  const layer = check.layers.find((each) => each.name === name);
-  const metrics = layer?.[phase];
+/** The layer's name, and buttons that go to the previous and the next `noun`. */
+export function layerHeading(name, verdict, when, noun, {onMoveStep}) {
   const move = (by, glyph, title) =>
     h(
       "button",
@@ -26,19 +26,25 @@ export function layerHeader(check, name, phase, {onMoveStep, onSelect}) {
       glyph,
     );
   const breakable = name.split(/(?<=\/)/).map((part) => [part, h("wbr", {})]);
-  const heading = h(
+  return h(
     "div",
     {class: "heading"},
     h("h2", {}, h("code", {id: "layer-name"}, breakable)),
-    metrics && badge(metrics.verdict),
+    verdict && badge(verdict),
     h(
       "div",
       {class: "segments aside"},
-      move(-1, "‹", "Previous check"),
-      h("span", {id: "step"}, `step ${check.step}`),
-      move(1, "›", "Next check"),
+      move(-1, "‹", `Previous ${noun}`),
+      h("span", {id: "step"}, when),
+      move(1, "›", `Next ${noun}`),
     ),
   );
+}
+
+export function layerHeader(check, name, phase, times, {onMoveStep, onSelect}) {
+  const layer = check.layers.find((each) => each.name === name);
+  const metrics = layer?.[phase];
+  const heading = layerHeading(name, metrics?.verdict, `step ${check.step}`, "check", {onMoveStep});
   if (!metrics)
     return [heading, h("p", {class: "facts"}, `This check has no ${phase} result for this layer.`)];
   const facts = [
@@ -49,6 +55,10 @@ export function layerHeader(check, name, phase, {onMoveStep, onSelect}) {
     phase,
   ];
   if (metrics.nonfinite) facts.push(`${format.whole(metrics.nonfinite)} misplaced NaN or Inf`);
+  if (metrics.harm >= 0) facts.push(`harm ${format.error(metrics.harm)}`);
+  const other = phase === "forward" ? "backward" : "forward";
+  const otherFault = format.isFault(format.VERDICTS.indexOf(layer[other]?.verdict));
+  const tests = Object.entries(TESTS).filter(([key]) => !Number.isNaN(metrics[key]));
   const test = ([key, label]) =>
     h(
       "div",
@@ -60,7 +70,14 @@ export function layerHeader(check, name, phase, {onMoveStep, onSelect}) {
     heading,
     h("p", {class: "facts"}, facts.filter(Boolean).join(" · ")),
     metrics.cause && h("p", {class: "cause"}, metrics.cause),
-    !Number.isNaN(metrics.ratio) && h("dl", {class: "tests"}, Object.entries(TESTS).map(test)),
+    otherFault &&
+      h(
+        "button",
+        {id: "other-phase", class: "link", onclick: () => onSelect({phase: other})},
+        `Its ${other} pass is at fault.`,
+      ),
+    tests.length > 0 && h("dl", {class: "tests"}, tests.map(test)),
+    timeFacts(times, name),
     neighboursView(check, layer, phase, {onSelect}),
   ];
 }
@@ -114,7 +131,7 @@ export function historyView(history, step, width, {onSelect}) {
         onpointerleave: hideTooltip,
         onclick: (event) => onSelect({step: steps[checkAt(event)]}),
       },
-      errorAxis(y, [left, right]),
+      valueAxis(y, [left, right]),
       stepAxis(extent, x, bottom),
       svg("line", {class: "rule", x1: x(step), x2: x(step), y1: 0, y2: bottom}),
       line("carried", xs, carried, y),

@@ -3,19 +3,19 @@
 import {h} from "../dom.js";
 import {sentence, statusIcon} from "./answer.js";
 
-export function runsView(timelines, chosen, shown, {onChoose, onShow}) {
-  if (timelines.length < 2) return null;
-  const item = (timeline, place) => {
-    const {name, answer} = timeline;
+export function runsView(runs, chosen, shown, {onChoose, onShow}) {
+  if (runs.length < 2) return null;
+  const item = (run, place) => {
+    const {name, answer} = run;
     return h(
       "li",
-      {class: timeline === chosen && "chosen"},
+      {class: run === chosen && "chosen"},
       h("input", {
         id: `show-run-${place}`,
         type: "checkbox",
         checked: shown.has(name),
-        disabled: timeline === chosen,
-        title: "Draw its timeline",
+        disabled: run === chosen,
+        title: "Draw its map",
         "aria-label": `Draw ${name}`,
         onchange: ({target}) => onShow(name, target.checked),
       }),
@@ -24,7 +24,7 @@ export function runsView(timelines, chosen, shown, {onChoose, onShow}) {
         {
           id: `run-${place}`,
           title: name,
-          "aria-pressed": String(timeline === chosen),
+          "aria-pressed": String(run === chosen),
           onclick: () => onChoose(name),
         },
         h("span", {class: "name"}, h("bdi", {}, name)),
@@ -35,6 +35,6 @@ export function runsView(timelines, chosen, shown, {onChoose, onShow}) {
   return h(
     "ul",
     {id: "run-list", "data-keep": true, "aria-label": "Runs and targets"},
-    timelines.map(item),
+    runs.map(item),
   );
 }

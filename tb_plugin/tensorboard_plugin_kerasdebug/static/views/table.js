@@ -1,77 +1,65 @@
-// Every layer at the chosen step.
+// A table of layers, whose number columns can be ranked.
 
 import {h} from "../dom.js";
 import * as format from "../format.js";
-import {clamp} from "../scales.js";
-
-const COLUMNS = ["#", "Layer", "Kind", "Verdict", "Own error", "Carried", "Of its limit"];
 
 export function badge(verdict) {
   const faulty = format.isFault(format.VERDICTS.indexOf(verdict));
   return h("span", {class: `badge ${faulty ? "fault" : verdict}`}, verdict);
 }
 
-export function tableView(check, {phase, layer: chosen, matches}, {onSelect}) {
-  const layers = check.layers.filter((layer) => layer[phase] && matches(layer));
-  const row = ({index, name, kind, [phase]: metrics}) =>
+export function meter(share, kind) {
+  return h("span", {class: `meter ${kind}`, style: `--share:${share}`});
+}
+
+export const NAME_COLUMN = {
+  title: "Layer",
+  kind: "text",
+  cell: ({name}, place) =>
+    h("button", {id: `row-${place}`, class: "name", title: name}, h("bdi", {}, name)),
+};
+
+/**
+ * A column has a `title`, a `kind` for its style, and a `cell` for each layer. One with a `rank`
+ * puts the largest first when its title is the `sort`.
+ */
+export function tableView(columns, layers, {layer: chosen, sort, matches}, {onSelect, onSort}) {
+  const rows = layers.map((layer, place) => ({layer, place})).filter(({layer}) => matches(layer));
+  const rank = columns.find(({title}) => title === sort)?.rank;
+  const key = ({layer}) => (rank(layer) >= 0 ? rank(layer) : -1);
+  if (rank) rows.sort((a, b) => key(b) - key(a) || 0);
+  const head = ({title, kind, help, rank}, place) =>
+    h(
+      "th",
+      {class: kind, title: help, "aria-sort": rank && title === sort && "descending"},
+      rank
+        ? h(
+            "button",
+            {id: `sort-${place}`, onclick: () => onSort(title === sort ? null : title)},
+            title,
+          )
+        : title,
+    );
+  const row = ({layer, place}) =>
     h(
       "tr",
       {
-        class: name === chosen && "chosen",
-        title: metrics.cause || null,
-        onclick: () => onSelect({layer: name}),
+        class: layer.name === chosen && "chosen",
+        title: layer.cause || null,
+        onclick: () => onSelect({layer: layer.name}),
       },
-      h("td", {}, index),
-      h(
-        "td",
-        {},
-        h("button", {id: `row-${index}`, class: "name", title: name}, h("bdi", {}, name)),
-      ),
-      h("td", {}, kind),
-      h("td", {}, badge(metrics.verdict)),
-      h("td", {}, format.error(metrics.own_error)),
-      h("td", {}, format.error(metrics.carried_error)),
-      h("td", {}, format.ratio(metrics.ratio), meter(metrics)),
+      columns.map(({kind, cell}) => h("td", {class: kind}, cell(layer, place))),
     );
-  const hidden = layers.length < check.layers.length && `${format.whole(layers.length)} of `;
-  const {verdict, carried_error: error, cause} = check.output;
-  return [
-    h(
-      "div",
-      {class: "heading"},
-      h("h2", {}, `Layers at step ${check.step}`),
-      h("small", {}, hidden, format.count(check.layers.length, "layer"), `, ${phase}`),
-      h(
-        "small",
-        {class: "aside", title: cause || null},
-        `Output error ${format.error(error)} `,
-        badge(verdict),
-      ),
-    ),
-    h(
-      "div",
-      {id: "scroller", "data-keep": true},
-      h(
-        "table",
-        {},
-        h(
-          "thead",
-          {},
-          h(
-            "tr",
-            {},
-            COLUMNS.map((title) => h("th", {}, title)),
-          ),
-        ),
-        h("tbody", {}, layers.map(row)),
-      ),
-    ),
-  ];
+  return h(
+    "div",
+    {id: "scroller", "data-keep": true},
+    h("table", {}, h("thead", {}, h("tr", {}, columns.map(head))), h("tbody", {}, rows.map(row))),
+  );
 }
 
-function meter({ratio, verdict}) {
-  const share = verdict === "ok" ? clamp(ratio || 0, 0, 1) : verdict === "unchecked" ? 0 : 1;
-  return h("span", {class: `meter ${verdict}`, style: `--share:${share}`});
+/** "3 of 12 layers", or "12 layers" if all show. */
+export function shownOf(shown, total) {
+  return `${shown < total ? `${format.whole(shown)} of ` : ""}${format.count(total, "layer")}`;
 }
 
 /** Scrolls to the chosen row, once for each choice. */
