@@ -14,8 +14,13 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from kerasdebug.diff.records import Side
+from kerasdebug.events import summaries
+from kerasdebug.events.summary_log import SummaryLog
+from kerasdebug.events.summary_reader import SummaryReader
+from kerasdebug.summaries.tensors import statistics_of
 from tests.browser import LOADERS, chromium, open_tab, tensorboard
 from tests.events import synthetic
 
@@ -60,6 +65,18 @@ def write_run(log_dir, checks, layers):
     return writer, plain
 
 
+def write_summaries(log, steps, layers):
+    """Log what `SummaryCallback` does for a stack of dense layers."""
+    (found,) = statistics_of([np.random.default_rng(0).normal(size=1000).astype(np.float32)])
+    names = [f"block_{index // 10}/layer_{index}" for index in range(layers)]
+    tags = ("activations", "kernel", "bias", "kernel/gradients", "bias/gradients")
+    values = [x for n in names for tag in tags for x in summaries.histogram(f"{n}/{tag}", found)]
+    values += [summaries.scalar(f"{name}/sparsity", 0) for name in names]
+    for step in steps:
+        log.add(step, lambda: values)
+    return sum(path.stat().st_size for path in log.written_folder().iterdir())
+
+
 def counter(pid, file, name):
     return int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text())[1])
 
@@ -70,7 +87,7 @@ def peak_memory(server):
     return sum(1024 * counter(pid, "status", "VmHWM") for pid in [server.pid, *children])
 
 
-def paint_secs(browser, server):
+def paint_secs(browser, server, answer="overflows", last_part="#worst"):
     """Until every view is drawn: from typing the address, and from the start of our frame."""
     with open_tab(browser) as tab:
         started = time.perf_counter()
@@ -78,8 +95,8 @@ def paint_secs(browser, server):
         tab.settle()
         elapsed = time.perf_counter() - started
         in_frame = tab.frame.locator("main").evaluate("() => performance.now()") / 1000
-        assert "overflows" in tab.frame.locator("#answer").inner_text()
-        assert tab.frame.locator("#worst").count() == 1
+        assert answer in tab.frame.locator("#answer").inner_text()
+        assert tab.frame.locator(last_part).count() == 1
         assert not tab.errors, tab.errors
     return elapsed, in_frame
 
@@ -109,6 +126,29 @@ def measure_run(browser, log_dir, loader, checks, layers):
         first, *later = (paint_secs(browser, server) for _ in range(1 + VISITS))
         reads = update_reads(server, writer, report, checks)
         return Run(first[0], *np.median(later, axis=0), reads, peak_memory(server))
+
+
+def measure_summaries(browser, log_dir, loader, steps, layers):
+    log = SummaryLog(log_dir)
+    size = write_summaries(log, range(steps), layers)
+    with tensorboard("--logdir", log_dir, loader=loader, with_tensorflow=True) as server:
+        fetch(server, "summaries")  # The first read grows with the file, and is timed apart.
+        parts = "finding", "[data-metric=gradient]"
+        visits = [paint_secs(browser, server, *parts) for _ in range(VISITS)]
+        read_before = counter(server.pid, "io", "rchar")
+        appended = write_summaries(log, range(steps, steps + 100), layers) - size
+        fetch(server, "summaries")
+        reads = (counter(server.pid, "io", "rchar") - read_before) / appended
+    return *np.median(visits, axis=0), reads
+
+
+def first_read_secs(log_dir):
+    """For us, and for TensorBoard's Python loader."""
+    started = time.process_time()
+    SummaryReader(log_dir).refresh()
+    between = time.process_time()
+    EventAccumulator(str(log_dir / "summaries")).Reload()
+    return between - started, time.process_time() - between
 
 
 def measure_export(log_dir, form):
@@ -154,6 +194,8 @@ def main():
         with chromium() as browser:
             small = measure_run(browser, root / "small", args.loader, 20, 20)
             large = measure_run(browser, root / "large", args.loader, 10_000, 500)
+            short = measure_summaries(browser, root / "short", args.loader, 20, 20)
+            long = measure_summaries(browser, root / "long", args.loader, 1_000, 100)
         for field, when in PAINTS.items():
             slow, quick = getattr(large, field), getattr(small, field)
             show(f"first paint, {when}", slow / quick, 3, f"{slow:.2f} s against {quick:.2f} s")
@@ -163,6 +205,12 @@ def main():
         metrics, memory = 10_100 * 500 * BYTES_PER_CELL, large.memory - small.memory
         detail = f"{memory / MB:.0f} MB against {metrics / MB:.0f} MB"
         show("added peak memory / the metrics' size", memory / metrics, 2, detail)
+        detail = f"{long[1]:.2f} s against {short[1]:.2f} s"
+        show("summaries: first paint, our frame alone", long[1] / short[1], 3, detail)
+        show("summaries: bytes read / bytes appended", long[2], readers + 0.1, "")
+        ours, theirs = first_read_secs(root / "short")
+        detail = f"{ours:.2f} s against {theirs:.2f} s"
+        show("summaries: first read / TensorBoard's own", ours / theirs, 1, detail)
 
         if not args.no_exports:
             names = [f"layer_{index}" for index in range(1000)]

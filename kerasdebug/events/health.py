@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto import summary_pb2
+from tensorboard.compat.proto import summary_pb2, types_pb2
 from tensorboard.util.tensor_util import make_ndarray, make_tensor_proto
 
 from kerasdebug.events.summaries import STATISTICS_PLUGIN, Value
@@ -48,9 +48,9 @@ def decode(value: Value, snapshot: Snapshot) -> Finding | Start | None:
     plugin = value.metadata.plugin_data.plugin_name
     try:
         if plugin == "scalars":
-            snapshot.scalars[value.tag] = float(make_ndarray(value.tensor))
+            snapshot.scalars[value.tag] = _scalar(value.tensor)
         elif plugin == STATISTICS_PLUGIN:
-            numbers = Numbers(*map(float, make_ndarray(value.tensor)[: len(Numbers._fields)]))
+            numbers = Numbers(*_row(value.tensor)[: len(Numbers._fields)])
             if not numbers.size >= 0:
                 raise ValueError(f"a size of {numbers.size}")
             snapshot.add_tensor(value.tag.removesuffix("/statistics"), numbers)
@@ -59,6 +59,18 @@ def decode(value: Value, snapshot: Snapshot) -> Finding | Start | None:
     except (TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{type(error).__name__} in {value.tag!r}") from error
     return None
+
+
+def _scalar(tensor: Any) -> float:
+    """`make_ndarray` would take half the time of reading a run."""
+    return float(tensor.float_val[0] if len(tensor.float_val) == 1 else make_ndarray(tensor))
+
+
+def _row(tensor: Any) -> list[float]:
+    if tensor.dtype == types_pb2.DT_DOUBLE and (content := tensor.tensor_content):
+        numbers: list[float] = np.frombuffer(content, "<f8").tolist()
+        return numbers
+    return [*map(float, make_ndarray(tensor))]
 
 
 def _decode_note(note: Any, snapshot: Snapshot) -> Finding | Start | None:

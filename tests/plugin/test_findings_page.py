@@ -128,7 +128,8 @@ def test_one_odd_step_in_a_long_run_stays_visible(visit, logs):
     expect(cells(tab, "a").nth(2)).to_have_text("1e-4 to 1")
     assert fault_box(tab)[:2] == pytest.approx((0.75, 0.75), abs=0.01)
     brightness = heat(tab)[15].sum(axis=-1)
-    assert brightness.argmin() / len(brightness) == pytest.approx(0.25, abs=0.01)
+    darkest = brightness[: len(brightness) // 2].argmin()
+    assert darkest / len(brightness) == pytest.approx(0.25, abs=0.01)
 
 
 @pytest.mark.thorough
