@@ -1,19 +1,26 @@
 """What our callbacks share: a schedule, step numbers, and the guard that lets training go on."""
 
+import contextlib
 import os
 import time
 import warnings
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 
 from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks import terminal
+from kerasdebug.callbacks.agreement import Agreement
 from kerasdebug.callbacks.guard import Guarded
+from kerasdebug.callbacks.replicas import DriftWatch
 from kerasdebug.callbacks.schedule import Schedule
 from kerasdebug.callbacks.tap import Moment, Tap
+from kerasdebug.capture.backend import load_backend
+from kerasdebug.capture.calls import Tensor
 from kerasdebug.checker.sides import ReferenceFailed
+from kerasdebug.distributed.engine import engine_of
+from kerasdebug.distributed.team import WorkerFailed
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.events.folders import prepare_log_dir
 from kerasdebug.events.remote.spool import finish_uploads
@@ -35,14 +42,25 @@ class WatchingCallback(Guarded, keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         # Kept, because on JAX each use of `self.model` copies the whole state back.
         self._trainer = self.model
-        self._folder: Path = prepare_log_dir(self.log_dir)
-        self._begin()
+        self._engine = engine_of(load_backend(), self._trainer)
+        self._team = team = self._engine.team
         self._origin = self._initial_step
         self._has_trained = False
         self._warned = set()
         self._warnings: list[str] = []
+        team.call_the_roll(type(self).__name__)
+        with team.together(lambda error: True):
+            team.require_same(self._shared_settings())
+            self._folder = prepare_log_dir(self.log_dir) if team.is_chief else None
+            self._begin()
         self._schedule.reset()
         self._tap = Tap.join(self._trainer, _Observer(self), self.params or {})
+        self._drift = DriftWatch.of(self._tap)
+        self._drift.keep_in(self._folder)
+
+    def _shared_settings(self) -> Mapping[str, Any]:
+        """What must be the same on every worker, for them to meet at the same points."""
+        raise NotImplementedError
 
     def _begin(self) -> None:
         """Reset the state of one `fit`, and check what can be checked without a batch."""
@@ -56,7 +74,30 @@ class WatchingCallback(Guarded, keras.callbacks.Callback):
 
     def _say(self, text: str) -> None:
         has_bar = (self.params or {}).get("verbose") in (1, "auto")
-        terminal.say(text, over_bar=has_bar and self._tap.is_mid_epoch)
+        if self._team.is_chief:
+            terminal.say(text, over_bar=has_bar and self._tap.is_mid_epoch)
+
+    @contextlib.contextmanager
+    def _together(self, topic: str, what: str) -> Iterator[None]:
+        """A guard for a block with exchanges: a failure on one worker ends it on all."""
+        with self._guard(topic, what):
+            try:
+                with self._team.together(self._is_fatal):
+                    yield
+            except WorkerFailed as error:
+                self._warn_once(topic, f"{what}: {str(error).rstrip('.')}. Training goes on.")
+
+    def _is_fatal(self, error: Exception) -> bool:
+        return isinstance(error, UsageError) and self._may_raise(error)
+
+    def _watch_replicas(self, trained: int, step: int, state: Mapping[int, Tensor]) -> None:
+        if not self._engine.has_replicas:
+            return
+        with self._together("drift", f"The replicas could not be compared at step {step}"):
+            if finding := self._drift.look(self._engine, self._trainer, state, trained, step):
+                self._say(str(finding))
+        with self._guard("store", "The replicas' drift could not be stored"):
+            self._drift.store()
 
     def _warn(self, message: str) -> None:
         self._warnings.append(message)
@@ -70,17 +111,27 @@ class _Observer:
 
     def __init__(self, callback: WatchingCallback) -> None:
         self._callback = callback
+        self._agreement = Agreement(callback._schedule, callback._team)
 
-    def is_due(self, trained: int) -> bool:
+    def is_due(self, trained: int, is_held: bool) -> bool:
         callback = self._callback
-        return callback._schedule.is_due((callback._origin or 0) + trained, time.monotonic())
+        step = (callback._origin or 0) + trained
+        if callback._team.is_alone:
+            return not is_held and callback._schedule.is_due(step, time.monotonic())
+        if self._agreement.may_be_due(trained):
+            with callback._guard("team", f"Nothing is watched from step {step} on"):
+                return self._agreement.is_due(trained, step, time.monotonic(), is_held)
+        return False
 
     def before_step(self, moment: Moment) -> None:
         callback, start = self._callback, time.monotonic()
         if callback._origin is None:
             callback._origin = moment.origin
         step = callback._origin + moment.trained
-        callback._look(step, moment)
+        # A bad argument that only one worker meets must raise on all.
+        with contextlib.suppress(WorkerFailed), callback._team.together(callback._is_fatal):
+            callback._look(step, moment)
+            callback._watch_replicas(moment.trained, step, moment.state)
         now = time.monotonic()
         callback._schedule.mark_done(step, now, now - start)
 
@@ -94,6 +145,8 @@ class _Observer:
     def after_fit(self, trained: int) -> None:
         callback = self._callback
         if callback._has_trained and callback._origin is not None:
+            callback._watch_replicas(trained, callback._origin + trained, {})
             callback._finish(callback._origin + trained)
             self.after_step()
-            finish_uploads(callback._folder)
+            if callback._folder:
+                finish_uploads(callback._folder)

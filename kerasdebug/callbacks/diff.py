@@ -1,48 +1,27 @@
 """`DiffCallback`: compares a target with a reference while a model trains."""
 
-import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from itertools import chain, zip_longest
 from typing import Any
 
 from kerasdebug.arguments import whole_number
-from kerasdebug.callbacks import terminal
 from kerasdebug.callbacks.base import WatchingCallback
+from kerasdebug.callbacks.ledger import Ledger, warnings_of
 from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
-from kerasdebug.callbacks.story import Story
 from kerasdebug.callbacks.tap import Moment
+from kerasdebug.callbacks.tracks import Recipe, Sweep, Track
 from kerasdebug.capture import entries
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.calls import Tensor
-from kerasdebug.capture.objective import objective_of_batch
-from kerasdebug.capture.subject import Subject
-from kerasdebug.checker.checker import Checker
 from kerasdebug.checker.options import LayerChoice, Options
-from kerasdebug.checker.sides import Place, ReferenceFailed, places_of
-from kerasdebug.checker.smaller import FittingBatch, first_examples
-from kerasdebug.diff.records import FAULTS
-from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
-from kerasdebug.diff.verdicts import RAISES
-from kerasdebug.errors import UsageError
-from kerasdebug.events.writer import LazyTimeline
-from kerasdebug.targets.request import Request, training_defaults
-from kerasdebug.targets.second_model import transplant
-
-
-@dataclass
-class _Track:
-    """One target in one `fit`."""
-
-    places: tuple[Place, Place]
-    writer: LazyTimeline
-    training: bool
-    gradients: bool
-    checker: Checker | None = None
-    story: Story = field(default_factory=Story)
-    fitting: FittingBatch = field(default_factory=FittingBatch)
-    failures_in_a_row: int = 0
+from kerasdebug.distributed import parcels
+from kerasdebug.distributed.engine import examples_in
+from kerasdebug.distributed.parcels import Packer, Parcel
+from kerasdebug.errors import UsageError, brief
+from kerasdebug.targets.request import Request
 
 
 class DiffCallback(WatchingCallback):
@@ -58,7 +37,8 @@ class DiffCallback(WatchingCallback):
         log_dir: Where the timeline goes, under `diff/`.
         target: Words such as "xla+mixed_float16", "torch" or "litert:int8", a second Keras model
             or the path of a `.keras` file; or a list of these. Parts left out come from the way
-            the model is training. A second model is given the weights of the one that trains.
+            the model is training, and with no device word each device that trains is checked on
+            its share of the batch. A second model is given the weights of the one that trains.
         reference: Written like one target. Parts left out come from "cpu+eager+float32".
         every_steps: Check every so many steps.
         every_secs: Check every so many seconds. With neither, checks take 5% of the time.
@@ -110,119 +90,129 @@ class DiffCallback(WatchingCallback):
                 f"{files[0]} keeps the weights that it was exported with, so it can't follow the "
                 "training. Name its runtime, as in target='litert', or use kerasdebug.compare."
             )
-        self._reference = Request.parse(reference, "reference")
-        self._is_bare = target is None and reference is None
-        self._options = Options.parse(layers, keep_float32, tolerance, gradients, max_memory)
+        self._recipe = Recipe(
+            load_backend(),
+            Request.parse(reference, "reference"),
+            Options.parse(layers, keep_float32, tolerance, gradients, max_memory),
+            bool(training),
+            whole_number(max_examples, "max_examples", least=1),
+            is_bare=target is None and reference is None,
+            has_data=data is not None,
+        )
         self._data = data
-        self._max_examples = whole_number(max_examples, "max_examples", least=1)
-        self._training = bool(training)
         self._tensors = IndexSelection.parse(tensors)
         self._max_bytes = whole_number(max_bytes, "max_bytes", least=0) or 0
         self._stop_on_fault = stop_on_fault
-        self._backend = load_backend()
+
+    def _shared_settings(self) -> Mapping[str, Any]:
+        return {"The number of targets": len(self._targets), "stop_on_fault": self._stop_on_fault}
 
     def _begin(self) -> None:
-        defaults = training_defaults(self._backend, self._trainer)
-        self._tracks = [
-            _Track(
-                places_of(self._backend, self._reference, target, defaults, self._trainer),
-                LazyTimeline(self._folder, self._tensors, self._max_bytes),
-                *self._options.modes(self._training, not target.is_runtime),
-            )
-            for target in self._targets
-        ]
-        self._batch = None if self._data is None else entries.as_batch(self._trainer, self._data)
+        team, model = self._team, self._trainer
+        self._sweeps = [Sweep(self._recipe, self._engine, model, x) for x in self._targets]
+        tracks = (sweep.tracks for sweep in self._sweeps)
+        devices = [[*chain(*team.gather([*map(self._name, each)]))] for each in tracks]
+        self._ledger = Ledger(self._folder, devices, self._tensors, self._max_bytes)
+        for track in self._tracks() if self._data is not None else ():
+            track.batch = entries.as_batch(model, self._data)
+        # The chief stores its own values straight away.
+        self._packer = Packer(IndexSelection.parse(None) if team.is_chief else self._tensors)
+
+    def _tracks(self) -> list[Track]:
+        return [track for sweep in self._sweeps for track in sweep.tracks]
+
+    def _name(self, track: Track) -> str:
+        return self._team.name_device(track.place, self._team.rank)
 
     def _look(self, step: int, moment: Moment) -> None:
+        backend, idle = self._recipe.backend, []
         with self._guard("batch", f"Step {step} could not be checked"):
             if not self._has_trained:
-                entries.build_for_batch(self._backend, self._trainer, moment.batch)
+                entries.build_for_batch(backend, self._trainer, moment.batch)
             if self._data is None:
-                self._batch = self._backend.copy_batch(moment.batch)
-        self._check_all(step, moment.state, closing=False)
+                whole = backend.copy_batch(self._engine.whole(moment.batch))
+                shares = self._engine.device_batches(whole, moment.batch, moment.shares)
+                for track in self._tracks():
+                    if examples_in(batch := shares[track.device] if track.device else whole):
+                        track.batch = batch
+                    else:
+                        idle.append(track)
+        self._check_all(step, moment.state, idle, closing=False)
 
     def _finish(self, step: int) -> None:
         try:
-            self._check_all(step, {}, closing=True)
+            self._check_all(step, {}, [x for x in self._tracks() if x.batch is None], closing=True)
         finally:
-            for track in self._tracks:
-                if track.checker:
-                    track.checker.sides.close()
-        for track in self._tracks:
-            self._say(track.story.summary())
-        self._tracks, self._batch = [], None
+            for track in self._tracks():
+                track.close()
+        for story in self._ledger.stories:
+            self._say(story.summary())
+        self._sweeps = []
 
-    def _check_all(self, step: int, state: Mapping[int, Tensor], closing: bool) -> None:
-        reports: list[tuple[_Track, Report]] = []
-        for number, track in enumerate(self._tracks):
-            if track.failures_in_a_row < MAX_FAILURES:
-                track.failures_in_a_row += 1
-                with self._guard(f"check {number}", f"The check at step {step} failed"):
-                    check = functools.partial(self._check, track, state)
-                    batch = first_examples(self._batch, self._max_examples)
-                    reports.append((track, track.fitting.check(check, batch)))
-                    track.failures_in_a_row = 0
-                track.story.failed += track.failures_in_a_row > 0
+    def _check_all(
+        self, step: int, state: Mapping[int, Tensor], idle: list[Track], closing: bool
+    ) -> None:
+        checks = self._check_own(step, self._engine.whole_state(state), idle, closing)
+        is_faulty = any(check.is_faulty for check in checks)
+        with self._together("team", f"The other workers' checks at step {step} are missing"):
+            others = self._team.gather(checks, *parcels.KINDS)
+            del others[self._team.rank]
+            for check in chain(*others):
+                self._store(check.unpacked(), step, closing)
+                checks.append(check)
         if not self._has_trained:
-            self._announce()
-        for track, report in reports:
-            self._tell(track, step, report)
-            self._store(track, step, report, closing)
-
-    def _check(self, track: _Track, state: Mapping[int, Tensor], batch: Any) -> Report:
-        subject = self._subject(batch, track.training, state)
-        objective = None
-        if track.gradients:
-            objective = objective_of_batch(self._backend, self._trainer, batch, state)
-        if track.checker is None:
-            reference, target = track.places
-            if self._is_bare and target.is_same_as(reference, self._trainer):
+            if any(track.is_substitute for track in self._tracks()):
                 self._say("training is the reference itself, so mixed_float16 is checked instead.")
-                target = Place(replace(target.setup, precision="mixed_float16"))
-            places = (reference, target)
-            track.checker = Checker(self._backend, subject, places, self._options, True)
-        try:
-            return track.checker.check(subject, objective)
-        except ReferenceFailed as error:
-            if self._data is None:
-                raise
-            raise UsageError(f"data= doesn't fit. {error}") from error
-
-    def _subject(self, batch: Any, training: bool, state: Mapping[int, Tensor]) -> Subject:
-        subject = entries.subject_of_batch(self._backend, self._trainer, batch, training, state)
-        other = self._reference.model
-        return subject if other is None else transplant(self._backend, subject, other, True)
-
-    def _announce(self) -> None:
-        sides = [track.checker.sides for track in self._tracks if track.checker]
-        targets = [str(each.target.side) for each in sides]
-        if len(set(targets)) < len(targets):
-            raise UsageError(f"target= names one target twice: {', '.join(targets)}.")
-        for track in self._tracks:
-            if track.checker and len(self._tracks) > 1:
-                track.story.label = f"{track.checker.sides.target.side}: "
-        if sides:
-            self._say(
-                f"checking {' and '.join(targets)} against {sides[0].reference.side}. "
-                f"To see it: {terminal.tensorboard_command(self._folder)}"
-            )
-
-    def _tell(self, track: _Track, step: int, report: Report) -> None:
-        for line in track.story.add(step, report):
+            for line in self._ledger.announce(checks):
+                self._say(line)
+        for line in self._ledger.tell(step, checks):
             self._say(line)
-        if report.note:
-            self._warn_once("smaller", f"Step {step}: {report.note} Training goes on.")
-        for layer in report.unchecked:
-            if layer.symptom == RAISES:
-                message = f"{layer.name} is unchecked on {report.target}: {layer.cause}"
-                self._warn_once(f"raises {report.target}", f"{message} Training goes on.")
-        if self._stop_on_fault and (report.faults or report.output.verdict in FAULTS):
-            self._trainer.stop_training = True
+        for topic, message in chain(*(warnings_of(check, step) for check in checks)):
+            self._warn_once(topic, message)
+        if self._stop_on_fault:
+            with self._together("team", "The workers could not agree whether to stop"):
+                self._trainer.stop_training |= any(self._team.gather(is_faulty))
 
-    def _store(self, track: _Track, step: int, report: Report, closing: bool) -> None:
-        track.story.unstored += 1
-        with self._guard(
-            "store", f"The check at step {step} could not be stored in {self._folder}"
-        ):
-            track.writer.write(step, report, closing=closing)
-            track.story.unstored -= 1
+    def _check_own(
+        self, step: int, state: Mapping[int, Tensor], idle: list[Track], closing: bool
+    ) -> list[Parcel]:
+        """Device by device, so that only one share's activations are held."""
+        done: list[Parcel] = []
+        self._packer.start_step()
+        for tracks in zip_longest(*(sweep.tracks for sweep in self._sweeps)):
+            checks = [
+                self._check(target, track, step, state)
+                for target, track in enumerate(tracks)
+                if track and track not in idle and track.failures_in_a_row < MAX_FAILURES
+            ]
+            targets = [str(x.report.target) for x in (*done, *checks) if x.report is not None]
+            if not self._has_trained and len(set(targets)) < len(targets):
+                raise UsageError(f"target= names one target twice: {', '.join(targets)}.")
+            while checks:
+                self._store(checks[0], step, closing)
+                done.append(self._packer.pack(checks.pop(0)))
+        return done
+
+    def _check(self, target: int, track: Track, step: int, state: Mapping[int, Tensor]) -> Parcel:
+        name = self._name(track)
+        where = f" on {name}" if len(self._ledger.stories[target].devices) > 1 else ""
+        what, failure = f"The check at step {step} failed{where}", ""
+        track.failures_in_a_row += 1
+        with self._guard(f"check {target}", what):
+            try:
+                report = self._sweeps[target].check(track, state)
+            except Exception as error:
+                failure = f"{what}: {brief(error)}. Training goes on."
+                raise
+            track.failures_in_a_row = 0
+            if not self._team.is_alone:
+                parts = (self._team.names[self._team.rank], report.target.detail)
+                side = replace(report.target, detail=", ".join(filter(None, parts)))
+                report = replace(report, target=side)
+            return Parcel(target, name, report)
+        return Parcel(target, name, failure=failure)
+
+    def _store(self, check: Parcel, step: int, closing: bool) -> None:
+        what = f"The check at step {step} could not be stored in {self._folder}"
+        with self._guard("store", what):
+            self._ledger.store(check, step, closing)

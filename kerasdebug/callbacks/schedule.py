@@ -11,6 +11,7 @@ MAX_FAILURES = 3
 _TIME_SHARE = 0.05
 # The first run also compiles. Until a second is timed, take it to cost this share of the first.
 _LATER_RUN_GUESS = 0.1
+_LONGEST_GUESS = 500
 
 
 class Schedule:
@@ -36,6 +37,14 @@ class Schedule:
 
     def is_due(self, step: int, now: float) -> bool:
         return step >= self._next_step and now >= self._next_time
+
+    def steps_to_wait(self, step: int, now: float, pace: float) -> int:
+        """How long to wait before asking again, at `pace` seconds a step. 0 if this one is due."""
+        if self.is_due(step, now):
+            return 0
+        # Half of the time that is left, since the pace changes.
+        timed = max(self._next_time - now, 0) / 2 / pace if pace > 0 else 0
+        return max(self._next_step - step, int(min(timed, _LONGEST_GUESS)), 1)
 
     def mark_done(self, step: int, now: float, cost: float = 0.0) -> None:
         """Note a run that ended at `now` and took `cost` seconds."""

@@ -17,7 +17,7 @@ from kerasdebug.callbacks.tap import Moment, Outcome, Tap
 from kerasdebug.callbacks.waiting import WaitTracker
 from kerasdebug.capture.backend import dtype_of, load_backend
 from kerasdebug.capture.calls import Call, Slot, Tensor
-from kerasdebug.capture.dry_step import DryStep, StepRecord, loss_terms
+from kerasdebug.capture.dry_step import loss_terms
 from kerasdebug.capture.entries import build_for_batch
 from kerasdebug.checker.options import LayerChoice, LayerFilter
 from kerasdebug.events.graph import encode_graph
@@ -26,7 +26,7 @@ from kerasdebug.stats.pictures import looks_like_images
 from kerasdebug.summaries import models
 from kerasdebug.summaries.graph import graph_of
 from kerasdebug.summaries.recorder import Recorder, checked_decay
-from kerasdebug.summaries.tensors import as_array
+from kerasdebug.summaries.steps import DrySteps, WholeStep
 
 _EVERY_STEPS = 100
 
@@ -90,19 +90,28 @@ class SummaryCallback(WatchingCallback):
         self._replay_bytes = whole_number(replay_bytes, "replay_bytes", least=0)
         self._backend = load_backend()
 
+    def _shared_settings(self) -> Mapping[str, Any]:
+        logged = {"activations": self._activations, "gradients": self._gradients}
+        return logged | {"losses": self._losses}
+
     def _begin(self) -> None:
+        if caveat := self._engine.caveat():
+            self._warn(caveat)
         choose_slots = self._chosen_slots if self._activations else None
-        self._dry_step: DryStep | None = DryStep(
-            self._backend, self._trainer, choose_slots, self._gradients
+        self._dry_step: DrySteps | None = DrySteps(
+            self._backend, self._engine, self._trainer, choose_slots, self._gradients
         )
         self._recorder = Recorder(self._folder, self._loss_decay)
-        self._tracker = LossTracker(self._backend, self._trainer, self._recorder.averages)
+        self._tracker = LossTracker(
+            self._backend, self._team, self._trainer, self._recorder.averages
+        )
         self._unfinished: tuple[int, dict[str, float]] | None = None
         self._waiting = WaitTracker()
         self._failures = 0
         self._has_graph = False
-        self._profile = self._profile_steps and ProfileWindow(
-            self._profile_steps,
+        profile_steps = self._profile_steps if self._team.is_chief else None
+        self._profile = profile_steps and ProfileWindow(
+            profile_steps,
             self._initial_step,
             self._trainer,
             self._recorder.log,
@@ -112,15 +121,18 @@ class SummaryCallback(WatchingCallback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        guard = functools.partial(self._guard, "nans", "The search for a NaN failed")
+        failure = ("nans", "The search for a NaN failed")
         self._nans = NanObserver(
             self._backend,
+            self._engine,
             self._trainer,
             self._replay_bytes,
             lambda: self._origin or 0,
-            guard,
-            lambda finding, step: self._tell(self._recorder.report(finding, step)),
+            functools.partial(self._guard, *failure),
+            functools.partial(self._together, *failure),
+            self._report,
         )
+        self._drift.keep_in(self._folder, self._recorder.report)
         Tap.join(self._trainer, self._nans, self.params or {}).follow(self._follow)
         if self._profile:
             self._tap.reserve(self._profile)
@@ -148,8 +160,11 @@ class SummaryCallback(WatchingCallback):
             self._profile.after_step()
         tracked = {}
         if self._losses:
-            with self._guard("losses", "The batch's loss could not be read"):
-                tracked = self._tracker.take_step()
+            settles = self._team.is_alone or self._unfinished is not None
+            guard = self._together if settles else self._guard
+            with guard("losses", "The batch's loss could not be read"):
+                self._tracker.note_step()
+                tracked = self._tracker.settle() if settles else {}
         if self._unfinished is not None:
             (step, raw), self._unfinished = self._unfinished, None
             self._recorder.scalars({"input/wait_fraction": self._waiting.last_share}, step)
@@ -158,6 +173,9 @@ class SummaryCallback(WatchingCallback):
                 self._log_losses(step, raw or ({} if tracked else _loss_entries(logs)), tracked)
             with self._guard("health", f"The health of step {step} could not be judged"):
                 self._tell(self._recorder.conclude(step))
+
+    def _report(self, finding: Finding, step: int) -> None:
+        self._tell(self._recorder.report(finding, step))
 
     def _tell(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
@@ -180,12 +198,13 @@ class SummaryCallback(WatchingCallback):
             self._log_images(step, moment.batch)
         if self._dry_step is not None:
             self._failures += 1
-            with self._guard("dry step", f"Step {step} has no activations or gradients"):
-                records = [self._dry_step.run(share, moment.state) for share in moment.shares]
-                self._log_step(step, moment, records)
-                raw, self._failures = _mean_losses(records, moment), 0
-                is_scaled = bool(records[0].scales)
-                del records
+            with self._together("dry step", f"Step {step} has no activations or gradients"):
+                whole = self._dry_step.run(moment.batch, moment.shares, moment.state)
+                self._log_step(step, moment, whole)
+                raw, is_scaled = whole.losses, whole.is_scaled
+                del whole
+                self._team.gather(None)  # Every worker must count the same failures.
+                self._failures = 0
             if self._failures == MAX_FAILURES:
                 self._dry_step = None
         with self._guard("weights", f"The weights at step {step} could not be logged"):
@@ -200,40 +219,32 @@ class SummaryCallback(WatchingCallback):
         self._unfinished = (step, raw)
         self._mention_failure()
 
-    def _log_step(self, step: int, moment: Moment, records: list[StepRecord]) -> None:
-        first, model = records[0], self._trainer
+    def _log_step(self, step: int, moment: Moment, whole: WholeStep) -> None:
+        model = self._trainer
         if not self._has_graph:
             if self._layers:
-                self._layers.require_matches(first.calls, model.name)
-            nodes = graph_of(first.calls, model.name, functools.partial(self._device, moment))
+                self._layers.require_matches(whole.calls, model.name)
+            nodes = graph_of(whole.calls, model.name, functools.partial(self._device, moment))
             self._recorder.log.add_graph(step, encode_graph(nodes))
-            self._nans.watch.tape.allow_for(first.calls)
+            self._nans.watch.tape.allow_for(whole.calls)
             if self._profile:
-                self._profile.learn(first.calls)
+                self._profile.learn(whole.calls)
             self._has_graph = True
-        models.log_rows(self._recorder, model, first.calls, [x.values for x in records], step)
-        rates = [float(as_array(rate)) for rate in first.rates.values()]
-        tags = ["learning_rate", *(f"learning_rate/{n}" for n in range(2, len(rates) + 1))]
-        self._recorder.scalars(dict(zip(tags, rates, strict=False)), step)
+        models.log_rows(self._recorder, model, whole.calls, whole.rows, step)
+        tags = ["learning_rate", *(f"learning_rate/{n}" for n in range(2, len(whole.rates) + 1))]
+        self._recorder.scalars(dict(zip(tags, whole.rates, strict=False)), step)
         if self._gradients:
-            self._log_gradients(step, records)
+            self._log_gradients(step, whole)
 
-    def _log_gradients(self, step: int, records: list[StepRecord]) -> None:
-        if not records[0].rates:
+    def _log_gradients(self, step: int, whole: WholeStep) -> None:
+        if not whole.rates:
             self._warn_once(
                 "no gradients",
                 "No gradients are logged: train_step hands none to a Keras optimizer, or does "
                 "so inside a compiled branch.",
             )
-        weight_of_share = self._backend.share_weight(self._trainer)
-
-        def total(key: int) -> Tensor:
-            first, *others = (record.gradients[key] for record in records)
-            summed = sum(others, first)
-            return summed if weight_of_share == 1 else summed * weight_of_share
-
-        weights = [x for x in self._chosen_weights() if id(x.variable) in records[0].gradients]
-        pairs = ((f"{weight.tag}/gradients", total(id(weight.variable))) for weight in weights)
+        weights = [x for x in self._chosen_weights() if id(x.variable) in whole.gradients]
+        pairs = ((f"{x.tag}/gradients", whole.gradients[id(x.variable)]) for x in weights)
         self._recorder.histograms(pairs, step)
 
     def _log_images(self, step: int, batch: Any) -> None:
@@ -282,20 +293,3 @@ class SummaryCallback(WatchingCallback):
 def _loss_entries(logs: Mapping[str, Any] | None) -> dict[str, float]:
     """The real step's losses. With no running mean behind them, they are the batch's own."""
     return {term: x for term, x in loss_terms(logs or {}).items() if isinstance(x, float)}
-
-
-def _mean_losses(records: list[StepRecord], moment: Moment) -> dict[str, float]:
-    """Weigh the replicas' losses by their examples, as Keras's logs do."""
-    sizes = (
-        [
-            next((len(x) for x in keras.tree.flatten(share) if hasattr(x, "__len__")), 1)
-            for share in moment.shares
-        ]
-        if len(records) > 1
-        else [1]
-    )
-    return {
-        term: sum(float(as_array(r.losses[term])) * n for r, n in zip(records, sizes, strict=True))
-        / sum(sizes)
-        for term in records[0].losses
-    }

@@ -23,8 +23,8 @@ class Moment:
     Attributes:
         trained: The batches that this `fit` has trained on so far.
         origin: The batches that the model had trained on before this `fit`.
-        batch: The whole batch, as `train_step` gets it.
-        shares: Each replica's part of it. Without replicas, the batch itself.
+        batch: All of this worker's batch, in the form that `train_step` takes.
+        shares: Each replica's part of it, which may be empty. Without replicas, the batch itself.
         state: The variables' values, by `id`, where the variables don't hold them.
         waited: The seconds for which training waited for it, and for the rest of its group.
     """
@@ -63,7 +63,8 @@ class Outcome:
 
 
 class Observer(Protocol):
-    def is_due(self, trained: int) -> bool: ...
+    def is_due(self, trained: int, is_held: bool) -> bool:
+        """Never in a step that a `Window` holds, though other workers may have to be told so."""
 
     def before_step(self, moment: Moment) -> None: ...
 
@@ -163,7 +164,7 @@ class Tap(keras.callbacks.Callback):
         window = next(
             (x for x in self._windows if x.takes(trained, origin, self._group_size)), None
         )
-        due = [] if window else [x for x in self._observers if x.is_due(trained)]
+        due = [x for x in self._observers if x.is_due(trained, window is not None)]
         if due or (self._group_size > 1 and self._may_be_short(batch)):
             self._wrap(functools.partial(self._open, due), trained, window)
         elif self._followers:
@@ -297,4 +298,4 @@ def _updates(model: Any) -> int:
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     counters = [v for v in getattr(optimizer, "variables", ()) if v.name == "iteration"]
-    return int(keras.ops.convert_to_numpy(counters[0].value)) if counters else 0
+    return int(keras.ops.convert_to_numpy(load_backend().read(counters[0]))) if counters else 0

@@ -186,12 +186,16 @@ class Backend(ABC):
         """
         return contextlib.nullcontext()
 
-    def share_weight(self, model: Any) -> float:
-        """What turns the sum of dry steps' gradients, one for each replica, into the real one."""
-        return 1.0
+    def replicas(self) -> int:
+        """What Keras's losses are divided by, here and now."""
+        return 1
+
+    def as_in_training(self, tensor: Tensor) -> Tensor:
+        """A tensor of a batch in a traced dry step, as the real step's trace knows it."""
+        return tensor
 
     def metric_values(self, model: Any, variables: list[Any]) -> list[float]:
-        """The values of scalar metric variables, between two steps of `fit`."""
+        """This process's part of scalar metric variables, between two steps of `fit`."""
         return [float(variable.value) for variable in variables]
 
     def untraced(self) -> AbstractContextManager[Any]:

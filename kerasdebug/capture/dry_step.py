@@ -94,7 +94,9 @@ class DryStep:
             template, tensors = Template.split(batch)
 
             def step(inputs: Tensors, state: Tensors) -> Result:
-                return self._step(template.fill(list(inputs.values())), state)
+                return self._step(
+                    template.fill([*map(backend.as_in_training, inputs.values())]), state
+                )
 
             parts = (dict(enumerate(tensors)), state)
             # Torch's compiler takes a minute, and draws other masks whatever is done here.
@@ -130,14 +132,13 @@ class DryStep:
         with contextlib.ExitStack() as undo:
             undo.enter_context(attributes_restored(layers))
             scope = undo.enter_context(stateless(backend, [*known, *zeroed]))
-            # Outside of their strategy, optimizers can't update mirrored weights.
+            # One replica's update, without the others' gradients, would not be the real one.
             is_distributed = getattr(model, "_distribute_strategy", None) is not None
             updates = Updates(backend, None if is_distributed else self._journal, scope)
             watch = functools.partial(watcher.watching, name_outermost)
             undo.enter_context(updates.caught())
-            undo.enter_context(
-                intercept(type(model), "compute_loss", functools.partial(_split_loss, terms))
-            )
+            split_loss = functools.partial(_split_loss, terms, backend.replicas())
+            undo.enter_context(intercept(type(model), "compute_loss", split_loss))
             undo.enter_context(backend.differentiating(model, [watcher.values, terms], watch))
             undo.enter_context(watch())
             with contextlib.suppress(StopStep):
@@ -165,7 +166,13 @@ def _built_scalers(layers: tuple[Any, ...]) -> tuple[bool, ...]:
 
 
 def _split_loss(
-    terms: dict[Any, Tensor], original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+    terms: dict[Any, Tensor],
+    replicas: int,
+    original: Callable[..., Any],
+    model: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
     """Note the parts of the loss that Keras doesn't track."""
     total = original(model, *args, **kwargs)
@@ -178,5 +185,7 @@ def _split_loss(
             if part:
                 terms[name] = sum(part[1:], part[0])
         if not getattr(model._compile_loss, "metrics", ()):
-            terms["output"] = keras.ops.cast(total, "float32") - sum(extras[1:], extras[0])
+            terms["output"] = keras.ops.cast(total, "float32") * replicas - sum(
+                extras[1:], extras[0]
+            )
     return total

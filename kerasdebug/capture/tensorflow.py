@@ -58,7 +58,7 @@ class TensorFlow(Backend):
         return str(tf.__version__)
 
     def devices(self) -> list[str]:
-        names = [_short_name(device.name) for device in tf.config.list_logical_devices()]
+        names = [short_name(device.name) for device in tf.config.list_logical_devices()]
         return sorted(dict.fromkeys(names), key=lambda name: name.startswith("cpu"))
 
     def hardware(self, device: str) -> str | None:
@@ -74,7 +74,7 @@ class TensorFlow(Backend):
         return scope
 
     def device_of(self, tensor: Tensor) -> str:
-        return _short_name(tf.nest.flatten(tensor, expand_composites=True)[0].device)
+        return short_name(tf.nest.flatten(tensor, expand_composites=True)[0].device)
 
     def place(self, value: Tensor, device: str) -> Tensor:
         # Operations fetch their inputs from other devices by themselves.
@@ -105,7 +105,7 @@ class TensorFlow(Backend):
     def isolated(self, layers: Sequence[Any]) -> Iterator[None]:
         variables = [getattr(value, "state", value) for value in held_by(layers, _RAW_STATE)]
         with contextlib.ExitStack() as undo:
-            for variable in variables:
+            for variable in (x for each in variables for x in local_copies(each)):
                 undo.callback(variable.assign, tf.identity(variable))
             yield
 
@@ -167,7 +167,7 @@ class TensorFlow(Backend):
 
     def training_device(self, model: Any) -> str:
         if getattr(model, "_distribute_strategy", None):
-            return _short_name(model.distribute_strategy.extended.worker_devices[0])
+            return short_name(model.distribute_strategy.extended.worker_devices[0])
         return self.device_of(tf.zeros(()) + 1)  # This heeds a surrounding tf.device.
 
     def training_execution(self, model: Any) -> str:
@@ -180,8 +180,7 @@ class TensorFlow(Backend):
         group, waited = take(iterator, model.steps_per_execution)
         if not isinstance(iterator, tf.data.Iterator):
             shares = [_shares(model.distribute_strategy, batch) for batch in group]
-            batches = [tf.nest.map_structure(_join, *parts) for parts in shares]
-            return PendingStep(batches, (iter(group),), {}, waited, shares[0])
+            return PendingStep([*map(_joined, shares)], (iter(group),), {}, waited, shares[0])
         # With the same type as before, Keras runs the very graph that it would have run.
         parts = map(tf.data.Dataset.from_tensors, group)
         variant = tf.data.experimental.to_variant(functools.reduce(_concatenate, parts))
@@ -206,8 +205,7 @@ class TensorFlow(Backend):
 
     def batches_in(self, model: Any, items: list[Any]) -> list[Any]:
         group = (item.get_value() for item in items if item.has_value())
-        shares = (_shares(model.distribute_strategy, batch) for batch in group)
-        return [tf.nest.map_structure(_join, *parts) for parts in shares]
+        return [_joined(_shares(model.distribute_strategy, batch)) for batch in group]
 
     def stopping_at_gradient(self) -> AbstractContextManager[Any]:
         def stop(original: Function, tape: Any, target: Any, *args: Any, **kwargs: Any) -> None:
@@ -227,13 +225,18 @@ class TensorFlow(Backend):
         with self.untraced():
             return tf.convert_to_tensor(variable._value)
 
-    def share_weight(self, model: Any) -> float:
-        # Keras divides the loss by the replicas of the strategy that is in scope.
-        in_scope = tf.distribute.get_strategy().num_replicas_in_sync
-        return float(in_scope / model.distribute_strategy.num_replicas_in_sync)
+    def replicas(self) -> int:
+        return int(tf.distribute.get_strategy().num_replicas_in_sync)
+
+    def as_in_training(self, tensor: Tensor) -> Tensor:
+        # A short batch may leave a replica no example. Keras's losses cope only if they can't tell.
+        if tf.executing_eagerly() or not isinstance(tensor, tf.Tensor) or tensor.shape[:1] != [0]:
+            return tensor
+        return tf.compat.v1.placeholder_with_default(tensor, [None, *tensor.shape[1:]])
 
     def metric_values(self, model: Any, variables: list[Any]) -> list[float]:
-        return [float(variable.value.numpy()) for variable in variables]
+        # Read as a whole, a distributed one would wait for the other workers.
+        return [sum(float(x.numpy()) for x in local_copies(v.value)) for v in variables]
 
     def dense(self, gradient: Any) -> Tensor:
         return tf.convert_to_tensor(gradient)
@@ -271,7 +274,7 @@ def _call_converted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
 
-def _short_name(device: str) -> str:
+def short_name(device: str) -> str:
     spec = tf.DeviceSpec.from_string(device)
     return f"{(spec.device_type or 'cpu').lower()}:{spec.device_index or 0}"
 
@@ -298,11 +301,20 @@ def _without_optionals(batch: Any) -> Any:
     )
 
 
+def local_copies(variable: Any) -> Sequence[Any]:
+    """The plain variables behind a distributed one, for each replica in this process."""
+    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
+
+
 def _shares(strategy: Any, batch: Any) -> list[Any]:
-    """The replicas' parts of a batch, less those that a short batch leaves empty."""
-    parts = [_without_optionals(part) for part in strategy.experimental_local_results(batch)]
-    sizes = (next(x for x in tf.nest.flatten(part) if x is not None).shape[0] for part in parts)
-    return [part for part, size in zip(parts, sizes, strict=True) if size] or parts[:1]
+    return [_without_optionals(part) for part in strategy.experimental_local_results(batch)]
+
+
+def _joined(shares: list[Any]) -> Any:
+    """Those that a short batch leaves empty may have lost their other sizes too."""
+    sizes = (next(x for x in tf.nest.flatten(part) if x is not None).shape[0] for part in shares)
+    parts = [part for part, size in zip(shares, sizes, strict=True) if size] or shares[:1]
+    return tf.nest.map_structure(_join, *parts)
 
 
 def _join(*leaves: Any) -> Any:

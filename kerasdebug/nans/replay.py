@@ -46,7 +46,7 @@ class Replay:
             if backend.is_stateful
             else {k: v.value for k, v in self._variables.items() if k not in now} | dict(now)
         )
-        # Outside of their strategy, optimizers can't update mirrored weights.
+        # One replica's update, without the others' gradients, would not be the real one.
         is_distributed = getattr(model, "_distribute_strategy", None) is not None
         self._advances = tape.is_whole and not is_distributed
         self._dry_step = DryStep(backend, model, _all_slots, True, updates=not is_distributed)

@@ -34,13 +34,10 @@ class Units:
         is_sparse = found.size > 0 and found.zeros >= _LEAST_SPARSITY * found.size
         return is_sparse and self.function in ("relu", "relu6")
 
-    def dead_share(self, parts: list[Array]) -> float | None:
-        """The share of units that are zero in every replica's part, if that is enough to tell."""
-        rank = parts[0].ndim
-        if rank < 2 or sum(x.size for x in parts) < _LEAST_SAMPLES * parts[0].shape[self.axis]:
-            return None
-        others = tuple(at for at in range(rank) if at != self.axis % rank)
-        return float(np.mean(np.max([x.max(axis=others) for x in parts], axis=0) == 0))
+    def silent_units(self, values: Array) -> Array | None:
+        """For each unit, whether it is zero throughout."""
+        others = tuple(at for at in range(values.ndim) if at != self.axis % values.ndim)
+        return np.asarray(values.max(axis=others) == 0) if others else None
 
     def saturated_share(self, found: Statistics) -> float | None:
         """The share of a hidden sigmoid's or tanh's values that lie where it is flat."""
@@ -48,3 +45,10 @@ class Units:
             return None
         (low, high), (left, right, counts) = _RESPONSIVE[self.function], found.buckets().T
         return float(counts[(right <= low) | (left >= high)].sum() / found.finite)
+
+
+def dead_share(found: Statistics, silent: Array | None) -> float | None:
+    """The share of silent units, if they have enough values to tell."""
+    if silent is None or found.size < _LEAST_SAMPLES * silent.size:
+        return None
+    return float(np.mean(silent))

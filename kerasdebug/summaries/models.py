@@ -11,6 +11,7 @@ from kerasdebug.capture.entries import build_for_input, subject_of_input
 from kerasdebug.checker.sides import run_reference
 from kerasdebug.summaries.recorder import Recorder
 from kerasdebug.summaries.roles import raw_inputs, units_of
+from kerasdebug.summaries.tally import Tally, tallies_of
 from kerasdebug.summaries.tensors import is_real
 from kerasdebug.targets.local import LocalTarget, Setup
 
@@ -60,26 +61,31 @@ def logged_rows(calls: Mapping[str, Call]) -> set[str]:
     }
 
 
-def log_rows(
-    recorder: Recorder,
-    model: Any,
-    calls: Mapping[str, Call],
-    passes: Sequence[Mapping[Slot, Tensor]],
-    step: int,
-) -> None:
-    """Log the outputs and the raw inputs in these passes, of which each replica has one."""
+@dataclass(frozen=True)
+class Rows:
+    """The outputs and the raw inputs of a pass, by row."""
 
+    outputs: dict[str, Tally]
+    inputs: dict[str, Tally]
+
+
+def rows_of(model: Any, calls: Mapping[str, Call], values: Mapping[Slot, Tensor]) -> Rows:
     def named(role: str) -> list[tuple[str, Tensor]]:
-        pairs = (pair for values in passes for pair in values.items())
-        return [
-            (s.row or model.name, x) for s, x in pairs if s.role == role and is_real(dtype_of(x))
-        ]
+        pairs = ((slot, x) for slot, x in values.items() if slot.role == role)
+        return [(slot.row or model.name, x) for slot, x in pairs if is_real(dtype_of(x))]
 
-    if outputs := named("out"):
-        recorder.activations(outputs, step, units_of(calls, model.name))
     # A sparse input may be far too large to be made dense.
-    if inputs := [(row, x) for row, x in named("in") if is_dense_float(x) or "int" in dtype_of(x)]:
-        recorder.layer_inputs(inputs, step)
+    inputs = [(row, x) for row, x in named("in") if is_dense_float(x) or "int" in dtype_of(x)]
+    return Rows(tallies_of(named("out"), units_of(calls, model.name)), tallies_of(inputs))
+
+
+def log_rows(
+    recorder: Recorder, model: Any, calls: Mapping[str, Call], rows: Rows, step: int
+) -> None:
+    if rows.outputs:
+        recorder.counted_activations(rows.outputs, step, units_of(calls, model.name))
+    if rows.inputs:
+        recorder.counted_inputs(rows.inputs, step)
 
 
 def logged_slots(calls: Mapping[str, Call], rows: set[str]) -> set[Slot]:
@@ -95,4 +101,4 @@ def log_pass(recorder: Recorder, model: Any, x: Any, training: bool, step: int) 
     trace = run_reference(place, subject_of_input(backend, model, x, training, {}))
     slots = logged_slots(trace.calls, logged_rows(trace.calls))
     values = {slot: value for slot, value in trace.values.items() if slot in slots}
-    log_rows(recorder, model, trace.calls, [values], step)
+    log_rows(recorder, model, trace.calls, rows_of(model, trace.calls, values), step)

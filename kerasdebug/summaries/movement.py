@@ -21,7 +21,8 @@ class Movement:
 
     def log(self, weights: Iterable[tuple[str, Any]], step: int) -> dict[str, dict[str, float]]:
         """The change since each was last logged, and over how many steps: both 0 at first."""
-        drift, steps = {}, {}
+        drift: dict[str, float] = {}
+        steps: dict[str, float] = {}
         for tag, weight in weights:
             sample = _sample(weight)
             then, old = self._samples.get(tag, (step, sample))

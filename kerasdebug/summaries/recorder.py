@@ -4,7 +4,7 @@ import math
 import numbers
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from kerasdebug.stats.health.monitor import Monitor
 from kerasdebug.stats.pictures import as_pixels
 from kerasdebug.stats.snapshot import Numbers, Snapshot
 from kerasdebug.stats.statistics import Statistics
-from kerasdebug.stats.units import Units
+from kerasdebug.stats.units import Units, dead_share
 from kerasdebug.summaries.movement import Movement
-from kerasdebug.summaries.tensors import as_array, statistics_of
+from kerasdebug.summaries.tally import Tally, tallies_of
+from kerasdebug.summaries.tensors import as_array
 
 
 def checked_decay(decay: float) -> float:
@@ -30,14 +31,27 @@ def checked_decay(decay: float) -> float:
     return float(decay)
 
 
+class _NoLog(SummaryLog):
+    """For a worker other than the chief."""
+
+    def __init__(self) -> None:
+        super().__init__(Path())
+
+    def add(self, step: int, encode: Callable[[], Iterable[summaries.Value]]) -> None:
+        pass
+
+    def add_graph(self, step: int, graph_def: bytes) -> None:
+        pass
+
+
 class Recorder:
     """Reduces tensors at once, and leaves encoding and writing to the background.
 
     It keeps the latest step's numbers, so that the health rules can run as training goes.
     """
 
-    def __init__(self, log_dir: Path, loss_decay: float) -> None:
-        self.log = SummaryLog(log_dir)
+    def __init__(self, log_dir: Path | None, loss_decay: float) -> None:
+        self.log = _NoLog() if log_dir is None else SummaryLog(log_dir)
         self.averages: dict[str, MovingAverage] = defaultdict(lambda: MovingAverage(loss_decay))
         self._movement = Movement()
         self._monitor = Monitor()
@@ -80,13 +94,14 @@ class Recorder:
         averages = {f"loss/{term}_average": self.averages[term].value for term in raw}
         self.scalars(values | {t: x for t, x in averages.items() if not math.isnan(x)}, step)
 
-    def histograms(self, tensors: Iterable[tuple[str, Any]], step: int) -> dict[str, Statistics]:
+    def histograms(self, tensors: Iterable[tuple[str, Any]], step: int) -> None:
         """Write a histogram per tag. Tensors that share a tag count together."""
-        found = self._reduce(list(tensors), step)
+        self._histograms(self._noted(tallies_of(tensors), "", step), step)
+
+    def _histograms(self, found: Mapping[str, Statistics], step: int) -> None:
         self.log.add(
             step, lambda: (v for item in found.items() for v in summaries.histogram(*item))
         )
-        return found
 
     def weights(self, weights: Iterable[tuple[str, Any]], step: int) -> None:
         pairs = list(weights)
@@ -98,23 +113,28 @@ class Recorder:
         self.measures({"update": self._movement.since_logged(weights)}, step)
 
     def layer_inputs(self, inputs: Iterable[tuple[str, Any]], step: int) -> None:
-        found = self._reduce([(f"{row}/layer_inputs", x) for row, x in inputs], step)
+        self.counted_inputs(tallies_of(inputs), step)
+
+    def counted_inputs(self, rows: Mapping[str, Tally], step: int) -> None:
+        found = self._noted(rows, "/layer_inputs", step)
         self.log.add(step, lambda: (summaries.statistics(*item) for item in found.items()))
 
     def activations(
         self, outputs: Iterable[tuple[str, Any]], step: int, units: Mapping[str, Units]
     ) -> None:
-        tensors: dict[str, list[Any]] = defaultdict(list)
-        for row, tensor in outputs:
-            tensors[row].append(tensor)
-        pairs = ((f"{row}/activations", x) for row, parts in tensors.items() for x in parts)
-        found = dict(zip(tensors, self.histograms(pairs, step).values(), strict=True))
+        self.counted_activations(tallies_of(outputs, units), step, units)
+
+    def counted_activations(
+        self, rows: Mapping[str, Tally], step: int, units: Mapping[str, Units]
+    ) -> None:
+        self._histograms(self._noted(rows, "/activations", step), step)
+        found = {row: tally.statistics for row, tally in rows.items()}
         shares = {f"{row}/sparsity": x.zeros / x.size for row, x in found.items() if x.size}
         self.scalars(shares, step)
         measures: dict[str, dict[str, float]] = {"dead": {}, "saturated": {}, "float16": {}}
         for row, each in found.items():
             kind = units.get(row, Units())
-            if kind.may_be_dead(each) and (dead := kind.dead_share([*map(as_array, tensors[row])])):
+            if dead := dead_share(each, rows[row].silent):
                 measures["dead"][row] = dead
             if saturated := kind.saturated_share(each):
                 measures["saturated"][row] = saturated
@@ -122,10 +142,8 @@ class Recorder:
                 measures["float16"][row] = 1
         self.measures(measures, step)
 
-    def _reduce(self, pairs: list[tuple[str, Any]], step: int) -> dict[str, Statistics]:
-        found: dict[str, Statistics] = {}
-        for (tag, _), part in zip(pairs, statistics_of([x for _, x in pairs]), strict=True):
-            found[tag] = found[tag] + part if tag in found else part
+    def _noted(self, tallies: Mapping[str, Tally], ending: str, step: int) -> dict[str, Statistics]:
+        found = {name + ending: tally.statistics for name, tally in tallies.items()}
         for tag, each in found.items():
             self.snapshot(step).add_tensor(tag, Numbers.of(each))
         return found

@@ -1,0 +1,65 @@
+"""Looks for replicas that have drifted apart, once for all our callbacks in a `fit`."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kerasdebug.capture.calls import Tensor
+from kerasdebug.distributed.engine import Engine
+from kerasdebug.distributed.team import WorkerFailed
+from kerasdebug.events.writer import write_finding
+from kerasdebug.stats.drift import Sketched, find_drift, sketch
+from kerasdebug.stats.findings import Finding
+from kerasdebug.summaries.models import weights_of
+from kerasdebug.summaries.tensors import as_array
+
+Store = Callable[[Finding, int], object]
+
+_watches: "weakref.WeakKeyDictionary[Any, DriftWatch]" = weakref.WeakKeyDictionary()
+
+
+class DriftWatch:
+    """Stops at its first finding."""
+
+    def __init__(self) -> None:
+        self._finding: Finding | None = None
+        self._trained: int | None = None
+        self._agreed_at: int | None = None
+        self._stores: dict[Path, Store] = {}
+
+    @staticmethod
+    def of(tap: Any) -> "DriftWatch":
+        return _watches.setdefault(tap, DriftWatch())
+
+    def keep_in(self, log_dir: Path | None, store: Store | None = None) -> None:
+        """Each log directory gets the finding once: by `store`, or else as a run of its own."""
+        if log_dir is not None and (store or log_dir not in self._stores):
+            self._stores[log_dir] = store or functools.partial(write_finding, log_dir, "replicas")
+
+    def look(
+        self, engine: Engine, model: Any, state: Mapping[int, Tensor], trained: int, step: int
+    ) -> Finding | None:
+        """Give the finding if it is new. Call it inside `Team.together`."""
+        if self._finding is not None or trained == self._trained:
+            return None
+        self._trained, team = trained, engine.team
+        weights = [x for x in weights_of(model, model.weights) if "float" in x.variable.dtype]
+        sketches = [
+            Sketched(at, part, team.name_device(device, team.rank), sketch(as_array(value)))
+            for at, weight in enumerate(weights)
+            for device, part, value in engine.copies(weight.variable, state)
+        ]
+        everyone = team.gather((len(weights), sketches), Sketched)
+        if any(number != len(weights) for number, _ in everyone):
+            raise WorkerFailed("the workers' models have different weights")
+        copies = (copy for _, theirs in everyone for copy in theirs)
+        named = [(weight.tag, weight.variable.dtype) for weight in weights]
+        found = find_drift(copies, named, step, self._agreed_at) if team.is_chief else None
+        self._finding, self._agreed_at = team.gather(found, Finding)[0], step
+        return self._finding
+
+    def store(self) -> None:
+        while self._finding is not None and self._stores:
+            self._stores.popitem()[1](self._finding, self._finding.step)

@@ -1,0 +1,58 @@
+"""Each job runs once, for all the tests that look at it."""
+
+import functools
+
+import pytest
+
+from tests.distributed import cluster
+
+# By engine: the devices of each process, and the scenes for `make test`.
+USUAL = {
+    "mirrored": (4, "healthy bad_device"),
+    "workers": (1, "healthy bad_device drift nan_in_last_share by_time death"),
+    "model_parallel": (4, "healthy bad_device drift"),
+}
+ON_ALL = "normalized bad_share drift_in_diff nan_gradient"
+THOROUGH = {
+    "mirrored": (4, f"{ON_ALL} drift nan_in_last_share own_step scaled one_device synchronized"),
+    "workers": (1, f"{ON_ALL} own_step scaled own_names profiled bad_arguments plain_death"),
+    "model_parallel": (4, f"{ON_ALL} nan_in_last_share one_device"),
+    "data_parallel": (8, f"{ON_ALL} healthy bad_device drift nan_in_last_share groups"),
+}
+
+
+@pytest.fixture(scope="session")
+def played(tmp_path_factory):
+    """Gives the `Scene` of an engine."""
+
+    @functools.cache
+    def job(engine, devices, scenes):
+        folder = tmp_path_factory.mktemp(engine)
+        cluster.run(engine, folder, scenes.split(), devices)
+        return folder
+
+    def scene(engine, name):
+        is_usual = name in USUAL.get(engine, (0, ""))[1].split()
+        devices, scenes = (USUAL if is_usual else THOROUGH)[engine]
+        return cluster.Scene(job(engine, devices, scenes), name, engine, devices)
+
+    return scene
+
+
+def pytest_generate_tests(metafunc):
+    """A test that `looks_at` scenes runs on each engine that plays them."""
+    if names := getattr(metafunc.function, "scenes", None):
+        cases = [
+            pytest.param((engine, name), marks=mark, id=f"{name}-{engine}")
+            for jobs, mark in ((USUAL, pytest.mark.slow), (THOROUGH, pytest.mark.thorough))
+            for engine, (_, scenes) in jobs.items()
+            for name in names
+            if name in scenes.split()
+        ]
+        assert cases
+        metafunc.parametrize("scene", cases, indirect=True)
+
+
+@pytest.fixture
+def scene(request, played):
+    return played(*request.param)
