@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -q
 # The torch release that the tests are run with. pip takes a CPU build where one is offered.
 PINS ?= torch==2.13.0
 
-.PHONY: demo test test-quick test-thorough test-oldest pytest lint browser benchmarks clean
+.PHONY: demo test test-quick test-thorough test-gpu test-oldest pytest lint browser benchmarks clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py --log-dir logs/demo
@@ -31,6 +31,11 @@ test-thorough: $(VENV)/.test browser
 	KERAS_BACKEND=tensorflow $(PYTEST) -m thorough
 	KERAS_BACKEND=jax $(PYTEST) -m "every_backend and thorough"
 	KERAS_BACKEND=torch $(PYTEST) -m "every_backend and thorough"
+
+# The backends must be GPU builds: install those in the environment first.
+test-gpu: $(VENV)/.test
+	for backend in tensorflow jax torch; do \
+		KERAS_BACKEND=$$backend $(BIN)/python -m pytest -q -rs -m gpu || exit 1; done
 
 test-oldest:
 	$(MAKE) pytest VENV=.venv-oldest PYTHON=$(or $(OLDEST_PYTHON),python3.10) \

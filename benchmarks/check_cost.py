@@ -1,13 +1,15 @@
 """What a check and a quiet step cost. Run: python -m benchmarks.check_cost [--models NAME ...]
 
 A check is timed inside `fit`, storage included, and set against plain passes of the same model in
-the same process: one on the reference and one on the target. KERAS_BACKEND chooses the backend.
-The goals are a ratio of at most 4, no new trace, and under 50 µs for a step that is not due.
+the same process: one on the reference and one on the target. A check with gradients is set against
+training steps. KERAS_BACKEND chooses the backend. The goals are a ratio of at most 3 without
+gradients and 4 with them, no new trace, and under 50 µs for a step that is not due.
 """
 
 import argparse
 import contextlib
 import io
+import itertools
 import statistics
 import tempfile
 import time
@@ -22,6 +24,7 @@ import kerasdebug as kd
 
 BACKEND = keras.backend.backend()
 CHECKS = 5
+PHASES = ["forward", "gradients"]
 RNG = np.random.default_rng(0)
 
 
@@ -65,12 +68,28 @@ def median_time(run: Callable[[], Any]) -> float:
     return statistics.median(times[1:])
 
 
-def pass_time(build: Callable[[], tuple[Any, Any]], target: str) -> float:
-    """A forward pass with no kerasdebug in it, of a model that was built for the target."""
+def step_time(model: Any, x: Any, execution: str) -> float:
+    marks: list[float] = []
+    timer = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: marks.append(
+            0 * float(logs["loss"]) + time.perf_counter()
+        )
+    )
+    options = {"run_eagerly": execution == "eager", "jit_compile": execution == "xla"}
+    model.compile(keras.optimizers.SGD(1e-4), "mse", **options)
+    many = np.concatenate([x] * CHECKS)
+    model.fit(many, np.zeros((len(many), 10), "float32"), len(x), verbose=0, callbacks=[timer])
+    return float(np.median(np.diff(marks)))
+
+
+def plain_time(build: Callable[[], tuple[Any, Any]], target: str, gradients: bool) -> float:
+    """A pass or a step with no kerasdebug in it, of a model that was built for the target."""
     execution, _, precision = target.partition("+")
     keras.mixed_precision.set_global_policy(precision)
     model, x = build()
     keras.mixed_precision.set_global_policy("float32")
+    if gradients:
+        return step_time(model, x, execution)
     x = keras.ops.convert_to_tensor(x)
     if BACKEND == "torch":
         import torch
@@ -107,18 +126,20 @@ class TimedDiff(kd.DiffCallback):
         self.times.append(time.perf_counter() - start)
 
 
-def check_time(build: Callable[[], tuple[Any, Any]], target: str) -> tuple[float, int, str]:
+def check_time(
+    build: Callable[[], tuple[Any, Any]], target: str, gradients: bool
+) -> tuple[float, int, str]:
     """The median later check, how many passes later checks traced, and the last verdict."""
     model, x = build()
     model.compile(keras.optimizers.SGD(1e-4), "mse", run_eagerly=BACKEND == "tensorflow")
     with tempfile.TemporaryDirectory() as logs, contextlib.redirect_stdout(io.StringIO()):
-        callback = TimedDiff(logs, target=target, every_steps=1)
+        callback = TimedDiff(logs, target=target, every_steps=1, gradients=gradients)
         callback.times, callback.traces = [], []
         y = np.zeros((len(x), 10), "float32")
         model.fit(x, y, batch_size=len(x), epochs=CHECKS, verbose=0, callbacks=[callback])
         (timeline,) = kd.read(logs)
         reports = [timeline.report(step) for step in timeline.steps]
-    verdict = "ok" if all(report.ok for report in reports) else "NOT OK"
+    verdict = next((f"{x.culprit.name} {x.culprit.symptom}" for x in reports if x.faults), "ok")
     return statistics.median(callback.times[1:]), sum(step > 0 for step in callback.traces), verdict
 
 
@@ -155,20 +176,19 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     targets = ["eager+mixed_bfloat16", *(["xla+float32"] if BACKEND != "torch" else [])]
     parser.add_argument("--targets", nargs="+", default=targets)
+    parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
     args = parser.parse_args()
 
     print(f"{BACKEND}: a step that is not due costs {quiet_step_cost() * 1e6:.1f} µs")
-    print("model        target                 reference   target    check  ratio  new traces")
-    for name in args.models:
-        for target in args.targets:
-            keras.utils.set_random_seed(0)
-            passes = [pass_time(MODELS[name], each) for each in ("eager+float32", target)]
-            check, traces, verdict = check_time(MODELS[name], target)
-            times = "".join(f"{seconds * 1e3:7.1f}ms" for seconds in (*passes, check))
-            print(
-                f"{name:12} {target:22} {times} {check / sum(passes):6.2f} {traces:12}  {verdict}",
-                flush=True,
-            )
+    print(f"{'model':12} {'target':21} {'phase':9} reference   target    check  ratio  new traces")
+    for name, target, phase in itertools.product(args.models, args.targets, args.phases):
+        keras.utils.set_random_seed(0)
+        build, gradients = MODELS[name], phase == "gradients"
+        plain = [plain_time(build, each, gradients) for each in ("eager+float32", target)]
+        check, traces, verdict = check_time(build, target, gradients)
+        times = "".join(f"{seconds * 1e3:7.1f}ms" for seconds in (*plain, check))
+        results = f"{times} {check / sum(plain):6.2f} {traces:11}  {verdict}"
+        print(f"{name:12} {target:21} {phase:9} {results}", flush=True)
 
 
 if __name__ == "__main__":

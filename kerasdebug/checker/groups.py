@@ -169,9 +169,7 @@ class GroupJudge:
             return {slot: backend.to_numpy(values[slot]) for slot in slots if slot in values}
 
         centre = run(lambda values: values)
-        is_tiny = any(value.size < 4 for value in centre.values())
-        jitters = limits.TINY_LAYER_JITTERS if is_tiny else limits.LAYER_JITTERS
-        return measure_noise(run, centre, limits.FORMATS["float32"], jitters)
+        return measure_noise(run, centre, limits.FORMATS["float32"], limits.GROUP_JITTERS)
 
     def _is_spoiled(self, name: str) -> bool:
         passes, calls = self._passes, self._passes.expected.calls

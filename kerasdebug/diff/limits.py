@@ -60,6 +60,7 @@ MIN_ELEMENTS_FOR_SHARES = 16
 LAYER_JITTERS = 2
 TINY_LAYER_JITTERS = 8  # For outputs of fewer than four elements.
 OUTPUT_JITTERS = 4
+GROUP_JITTERS = 8  # A rounded weight moves all examples alike, so each jitter is one sample.
 
 # Where the largest gradient is put when no real loss scale decides: 64 times below overflow.
 LARGEST_FLOAT16_GRADIENT = 1024.0
