@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from kerasdebug.events import times
 from kerasdebug.events.times import LayerTimes
 from kerasdebug.stats.findings import Finding
-from tests.browser import LOADERS, tensorboard
+from tests.browser import tensorboard
 from tests.events.synthetic import report, write_log
 from tests.plugin.looking import expect_choice, fault_box, heat, point
 from tests.plugin.summary_logs import DEAD, log_step, write_summaries
@@ -32,7 +32,7 @@ def cells(tab, layer):
     ).locator("td")
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", ["rust", pytest.param("python", marks=pytest.mark.thorough)])
 def test_summaries_alone_activate_the_tab_even_if_they_come_later(loader, tmp_path):
     def is_active():
         with urllib.request.urlopen(f"{server.url}data/plugins_listing") as response:

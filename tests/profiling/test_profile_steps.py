@@ -14,12 +14,14 @@ from keras import layers
 import kerasdebug as kd
 from kerasdebug.errors import KerasDebugWarning
 from kerasdebug.events.findings import open_all
+from tests import zoo
 from tests.summaries.reading import Logged
 from tests.support import BACKEND, Block, chain, normal, only_on
 from tests.training import fitting
 
 pytestmark = pytest.mark.every_backend
 profiled = only_on("tensorflow", "jax")
+thorough_on_jax = pytest.mark.thorough if BACKEND == "jax" else lambda test: test
 
 X, Y = normal(24, 7), normal(24, 3)
 
@@ -135,6 +137,7 @@ def test_the_times_are_those_of_the_profile_tab_without_our_work_or_validation(t
 
 
 @profiled
+@thorough_on_jax
 def test_training_is_bit_identical(tmp_path):
     callback = kd.SummaryCallback(tmp_path, profile_steps=(0, 4), every_steps=2)
     assert fitting.fit([callback]) == fitting.fit([])
@@ -143,6 +146,7 @@ def test_training_is_bit_identical(tmp_path):
 
 
 @profiled
+@pytest.mark.thorough
 def test_groups_are_recorded_whole_and_the_trace_ends_with_training(tmp_path):
     fit(small(steps_per_execution=4), tmp_path, (5, 1000), epochs=2)
     assert (times(tmp_path).first_step, times(tmp_path).last_step) == (4, 11)
@@ -158,6 +162,7 @@ def test_data_that_runs_out_in_the_window_is_no_failure(tmp_path):
 
 
 @profiled
+@pytest.mark.thorough
 def test_a_window_that_is_never_reached_is_mentioned(tmp_path, capsys):
     fit(small(), tmp_path, (50, 60))
     assert "no trace was recorded: profile_steps=(50, 60)" in capsys.readouterr().out
@@ -165,6 +170,7 @@ def test_a_window_that_is_never_reached_is_mentioned(tmp_path, capsys):
 
 
 @profiled
+@thorough_on_jax
 def test_eager_steps_are_said_to_have_no_layer_names(tmp_path, capsys):
     fit(small(run_eagerly=True), tmp_path, (2, 2))
     found = times(tmp_path)
@@ -174,6 +180,7 @@ def test_eager_steps_are_said_to_have_no_layer_names(tmp_path, capsys):
 
 
 @profiled
+@thorough_on_jax
 def test_a_profiler_that_is_already_running_is_left_alone(tmp_path):
     with users_own_trace(tmp_path / "own"), pytest.warns(KerasDebugWarning) as warned:
         fit(small(), tmp_path, (2, 3), every_steps=1)
@@ -183,7 +190,9 @@ def test_a_profiler_that_is_already_running_is_left_alone(tmp_path):
 
 
 @profiled
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_test_begin"])
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_end", pytest.param("on_test_begin", marks=pytest.mark.thorough)]
+)
 def test_an_exception_leaves_the_profiler_off_and_keeps_the_trace(hook, tmp_path):
     class Interrupts(keras.callbacks.Callback):
         def interrupt(self, batch=None, logs=None):
@@ -212,8 +221,29 @@ def test_a_nan_ends_the_trace_before_it_is_looked_into(tmp_path):
 
 
 @only_on("tensorflow")
+@pytest.mark.thorough
 def test_a_remote_log_directory_gets_the_trace_and_the_times(tmp_path):
     url = f"memory://{tmp_path.name}/logs"
     fit(small(), url, (2, 3))
     assert times(url).forward["only"] > 0
     assert fsspec.filesystem("memory").glob(f"{url}/summaries/plugins/profile/*/*.xplane.pb")
+
+
+@profiled
+@pytest.mark.thorough
+def test_the_rows_of_a_custom_step_are_found(tmp_path):
+    fitting.fit([kd.SummaryCallback(tmp_path, profile_steps=(1, 3))], zoo.custom_step)
+    assert {"encoder/code", "decoder/out"} <= times(tmp_path).backward.keys()
+
+
+@profiled
+@pytest.mark.thorough
+def test_data_that_raises_in_the_window_leaves_the_profiler_off(tmp_path):
+    def batches():
+        yield from [(X, Y)] * 12
+        raise OSError("the disk is gone")
+
+    with pytest.raises(Exception, match="the disk is gone"):
+        fit(small(), tmp_path, (1, 99), x=batches(), y=None, batch_size=None)
+    assert len(traces(tmp_path)) == 1
+    assert_profiler_is_off(tmp_path)
