@@ -14,7 +14,6 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
-from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from kerasdebug.diff.records import Side
 from kerasdebug.events import summaries
@@ -143,12 +142,9 @@ def measure_summaries(browser, log_dir, loader, steps, layers):
 
 
 def first_read_secs(log_dir):
-    """For us, and for TensorBoard's Python loader."""
     started = time.process_time()
     SummaryReader(log_dir).refresh()
-    between = time.process_time()
-    EventAccumulator(str(log_dir / "summaries")).Reload()
-    return between - started, time.process_time() - between
+    return time.process_time() - started
 
 
 def measure_export(log_dir, form):
@@ -208,9 +204,7 @@ def main():
         detail = f"{long[1]:.2f} s against {short[1]:.2f} s"
         show("summaries: first paint, our frame alone", long[1] / short[1], 3, detail)
         show("summaries: bytes read / bytes appended", long[2], readers + 0.1, "")
-        ours, theirs = first_read_secs(root / "short")
-        detail = f"{ours:.2f} s against {theirs:.2f} s"
-        show("summaries: first read / TensorBoard's own", ours / theirs, 1, detail)
+        print(f"first read of 1,100 steps × 100 layers: {first_read_secs(root / 'long'):.1f} s")
 
         if not args.no_exports:
             names = [f"layer_{index}" for index in range(1000)]

@@ -44,7 +44,7 @@ export function controlsView(state, {onChange, onZoom, onReset}) {
     h("input", {
       id: "filter",
       type: "search",
-      placeholder: "Filter layers",
+      placeholder: "Filter",
       "aria-label": "Filter layers by name",
       value: state.filter,
       oninput: ({target}) => onChange({filter: target.value}),
