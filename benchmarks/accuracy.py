@@ -23,7 +23,7 @@ import numpy as np
 import kerasdebug as kd
 from benchmarks import floors
 from benchmarks.cases import CASES
-from benchmarks.confirm import confirmed_by_float64
+from benchmarks.confirm import is_confirmed
 from benchmarks.models import HEALTHY
 from kerasdebug.checker import checker
 from kerasdebug.checker.backward.row import RowGradients
@@ -108,8 +108,8 @@ def check_healthy(model: Any, x: Any, target: str) -> dict[str, Any]:
             {
                 "layer": fault.name,
                 "text": f"{fault.symptom}: {fault.cause}",
-                "confirmed": confirmed_by_float64(
-                    model, report, fault, target, upstream.get(fault.name)
+                "confirmed": is_confirmed(
+                    model, x, report, fault, target, upstream.get(fault.name)
                 ),
             }
             for fault in report.faults

@@ -1,6 +1,7 @@
 """Tests an alarm without kerasdebug: the layer alone, in the target's precision and in float64."""
 
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -10,22 +11,39 @@ import kerasdebug as kd
 _STEPS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 
 
-def confirmed_by_float64(
-    model: Any, report: kd.Report, fault: kd.LayerDiff, target: str, upstream: Any
+def is_confirmed(
+    model: Any, x: Any, report: kd.Report, fault: kd.LayerDiff, target: str, upstream: Any
 ) -> bool:
-    """Whether 16 bits leave it far from float64 on the same operands, where float32 is near.
-
-    `upstream` is the gradient at its output, for a backward fault.
-    """
-    dtype = target.removeprefix("mixed_")
-    values = report.values(fault.index)
-    if dtype not in _STEPS or values is None or len(values.inputs) != 1:
-        return False
+    """`upstream` is the gradient at the layer's output, for a backward fault."""
     layer = model
     for name in fault.name.split("/"):
-        layer = next((x for x in layer._layers if x.name == name), None)
+        layer = next((each for each in layer._layers if each.name == name), None)
         if layer is None:
             return False
+    if target == "litert:int8":
+        return _int8_wrecks(model, x, layer)
+    return _is_lost_in_16_bits(layer, report.values(fault.index), fault.phase, target, upstream)
+
+
+def _int8_wrecks(model: Any, x: Any, layer: Any) -> bool:
+    """Whether rounding its output alone to 256 levels, in float64, moves the model's by a tenth."""
+    call = layer.call
+
+    def rounding(*args: Any, **kwargs: Any) -> Any:
+        exact = np.float64(call(*args, **kwargs))
+        step = (max(exact.max(), 0) - min(exact.min(), 0)) / 255
+        return tf.constant(np.round(exact / step) * step, "float32")
+
+    exact = np.float64(model(x))
+    with mock.patch.object(layer, "call", rounding):
+        return bool(np.linalg.norm(np.float64(model(x)) - exact) > 0.1 * np.linalg.norm(exact))
+
+
+def _is_lost_in_16_bits(layer: Any, values: Any, phase: str, target: str, upstream: Any) -> bool:
+    """Whether 16 bits leave it far from float64 on the same operands, where float32 is near."""
+    dtype = target.removeprefix("mixed_")
+    if dtype not in _STEPS or values is None or len(values.inputs) != 1:
+        return False
 
     def rounded(array: Any) -> Any:
         return tf.cast(tf.cast(array, dtype), "float64").numpy()
@@ -40,13 +58,13 @@ def confirmed_by_float64(
             y = twin(x, training=True)
         sources = [x, *twin.trainable_weights]
         found = [y]
-        if fault.phase == "backward":
+        if phase == "backward":
             found = tape.gradient(y, sources, tf.cast(rounded(upstream), y.dtype))
         return [tf.cast(tf.convert_to_tensor(each), "float64").numpy() for each in found]
 
     def is_off(coarse: Any, wide: Any, exact: Any) -> bool:
         size = np.linalg.norm(exact)
-        limit = (8 if fault.phase == "backward" else 4) * _STEPS[dtype] * size
+        limit = (8 if phase == "backward" else 4) * _STEPS[dtype] * size
         # Float32 must agree, or else the value is zero in theory.
         return (
             not np.linalg.norm(coarse - exact) <= limit

@@ -1,11 +1,13 @@
 """Healthy models, each with a batch. Pretrained weights come from Hugging Face."""
 
+import contextlib
 import functools
 import json
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -55,11 +57,13 @@ def application(name: str) -> Built:
     if not name.startswith(("Efficient", "ConvNeXt", "MobileNetV3")):  # These scale for themselves.
         x = x / 127.5 - 1
     norms = [layer for layer in model.layers if isinstance(layer, layers.BatchNormalization)]
-    for norm in norms:
-        norm.momentum = 0.0
-    model(x, training=True)
-    for norm in norms:
-        norm.momentum = 0.99
+    dropouts = [layer for layer in model.layers if isinstance(layer, layers.Dropout)]
+    with contextlib.ExitStack() as undo:
+        for layer in (*norms, *dropouts):
+            undo.enter_context(
+                mock.patch.object(layer, "momentum" if layer in norms else "rate", 0)
+            )
+        model(x, training=True)
     return model, x
 
 

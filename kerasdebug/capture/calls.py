@@ -145,6 +145,7 @@ class Plan:
             alone, and a layer that raises is replaced by its feeds.
         perturb: Changes every layer's float outputs. For eager passes only.
         pull: The gradients to take.
+        skipped: Rows that are not run, since the feeds have all of their outputs.
     """
 
     record: frozenset[Slot] | None = None
@@ -152,6 +153,7 @@ class Plan:
     guide: Mapping[str, Call] = field(default_factory=dict)
     perturb: Callable[[Tensor], Tensor] | None = None
     pull: Pull | None = None
+    skipped: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

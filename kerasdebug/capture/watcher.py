@@ -75,6 +75,9 @@ class Watcher:
         if self._is_hidden():
             return original(layer, *args, **kwargs)
         call = self._begin(layer)
+        if call.name in self._plan.skipped:
+            guide = self._plan.guide[call.name]
+            return guide.result.fill([self._fed(s, self._plan.feeds) for s in guide.slots("out")])
         inputs = self._exchange_inputs(call, (args, kwargs))
         frame = _Frame(call)
         self._remember(frame, call.slots("in"), inputs)

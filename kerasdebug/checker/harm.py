@@ -1,7 +1,8 @@
 """Finds what each quantized layer's error alone does to the outputs, and which losses matter."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -28,6 +29,7 @@ class Harm:
     ) -> None:
         self._passes, self._pair, self._tolerance = passes, pair, tolerance
         self._finals = output_slots(passes)
+        self._sparing: set[str] = set()  # Rows whose whole error costs the outputs no channel.
 
     def weigh(self, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
         """Give quantized rows their harm, and fault those that round away what the outputs need."""
@@ -44,7 +46,10 @@ class Harm:
             for name in names:
                 show(f"{len(harms)} of {len(names)}")
                 slots = self._passes.own.calls[name].grids
-                harms[name] = self._error(self._outputs({s: self._change(s) for s in slots}))
+                outputs = self._outputs({s: self._change(s) for s in slots})
+                harms[name] = self._error(outputs)
+                if not self._loses_output_channels(outputs, self._share(name, outcomes[name])):
+                    self._sparing.add(name)
             found = {}
             for name, outcome in outcomes.items():
                 found[name] = outcome = replace(outcome, harm=harms.get(name, math.nan))
@@ -61,7 +66,7 @@ class Harm:
         grid, (expected, actual) = passes.own.calls[name].grids[slot], self._pair(slot)
         if expected.dtype.kind != "f":
             return None
-        share = self._tolerance * grid.lost_at
+        share = self._share(name, outcome)
         is_probability = passes.gives_probabilities(name)
         # Probabilities that nothing computes with are measured against 1.
         is_answer = is_probability and any(self._origin(final) == slot for final in self._finals)
@@ -89,11 +94,13 @@ class Harm:
         lost = losses > 1
         if not lost.any() or is_answer:
             return None
+        # What large channels drown may seem to do little harm, since they dominate the outputs too.
+        is_crowded = lost.mean() >= limits.CROWDED_OUT_CHANNELS and measured.error < share / 2
+        if name in self._sparing and outcome.harm < notable and not is_crowded:
+            return None
         shape = [-1 if at == axis % expected.ndim else 1 for at in range(expected.ndim)]
         outputs = self._outputs({slot: self._change(slot) * lost.reshape(shape)})
         harm = self._error(outputs)
-        # What large channels drown may seem to do little harm, since they dominate the outputs too.
-        is_crowded = lost.mean() >= limits.CROWDED_OUT_CHANNELS and measured.error < share / 2
         if (
             harm > notable
             or (is_crowded and not is_probability and harm > 0)
@@ -102,6 +109,10 @@ class Harm:
             final = replace(measured, channel_ratio=float(losses.max()))
             return replace(outcome, judgement=lost_channels(grid, lost), final=final)
         return None
+
+    def _share(self, name: str, outcome: Outcome) -> float:
+        assert outcome.slot is not None
+        return self._tolerance * self._passes.own.calls[name].grids[outcome.slot].lost_at
 
     def _loses_output_channels(self, outputs: Mapping[Slot, Array], share: float) -> bool:
         """An output's channels may be unrelated things, such as boxes and scores."""
@@ -133,9 +144,22 @@ class Harm:
         plain = passes.plain.values
         feeds = {s: to_numpy(plain[s]) + change for s, change in changes.items() if change.any()}
         if feeds:
-            plan = Plan(frozenset(self._finals), passes.with_masks_and_draws(feeds))
-            plain = {**passes.reference.run(passes.subject, plan).values, **feeds}
+            calls, skipped = passes.plain.calls, self._rows_up_to(feeds)
+            known = {slot: plain[slot] for name in skipped for slot in calls[name].slots("out")}
+            given = passes.with_masks_and_draws({**known, **feeds})
+            plan = Plan(frozenset(self._finals), given, calls, skipped=skipped)
+            plain = {**plain, **passes.reference.run(passes.subject, plan).values, **feeds}
         return {slot: to_numpy(plain[slot]) for slot in self._finals}
+
+    def _rows_up_to(self, changed: Collection[Slot]) -> frozenset[str]:
+        """The layers without sublayers that have finished before any change can reach them."""
+        calls, rows = self._passes.plain.calls, {slot.row for slot in changed}
+        # A changed input is that of a row whose sublayers finish before it does.
+        rows |= {row for row in calls for name in rows if row.startswith(f"{name}/")}
+        earlier = itertools.takewhile(lambda name: name not in rows, calls)
+        return frozenset(
+            x for x in earlier if calls[x].parent is not None and not calls[x].children
+        )
 
     def _error(self, outputs: Mapping[Slot, Array]) -> float:
         to_numpy, plain = self._passes.backend.to_numpy, self._passes.plain.values

@@ -103,6 +103,13 @@ def test_an_lstm_agrees(word):
 
 
 @needs_tensorflow
+@pytest.mark.parametrize("word", ["litert", "onnx"])
+def test_tensors_that_a_layer_holds_outside_of_its_weights_are_exported_too(word):
+    scaling = layers.Normalization(mean=np.arange(5.0), variance=np.full(5, 4.0))
+    kd.compare(chain(ROWS, scaling, layers.Activation("tanh")), ROWS, word).assert_ok(strict=True)
+
+
+@needs_tensorflow
 def test_a_loop_is_kept_from_the_calibration_that_it_would_crash():
     def repeat(x):
         return ops.fori_loop(0, 3, lambda _, value: ops.tanh(value), x)

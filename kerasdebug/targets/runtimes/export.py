@@ -87,10 +87,11 @@ def _with_tensorflow(serve: Function, batch: list[Array], word: str) -> bytes:
     names = [f"input_{at}" for at in range(len(batch))]
     specs = [tf.TensorSpec(x.shape, x.dtype, name) for x, name in zip(batch, names, strict=True)]
     function = tf.function(serve, input_signature=specs, autograph=False)
+    concrete = function.get_concrete_function()
     if word == "onnx":
         model, _ = import_extra("tf2onnx", "onnx").convert.from_function(function, specs)
+        _store_captures(model.graph, concrete)
         return bytes(model.SerializeToString())
-    concrete = function.get_concrete_function()
     operations = concrete.graph.get_operations()
     converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module())
     if word != "litert":
@@ -107,6 +108,15 @@ def _with_tensorflow(serve: Function, batch: list[Array], word: str) -> bytes:
         # It names the kinds of operation that it lacks, but not where they are.
         places = [op.name for op in operations if f"'tf.{op.type}'" in str(error)]
         raise ValueError("\n".join([str(error), *places])) from error
+
+
+def _store_captures(graph: Any, concrete: Any) -> None:
+    """tf2onnx makes an input of each tensor that a layer holds, such as Normalization's mean."""
+    from_array = import_extra("onnx", "onnx").numpy_helper.from_array
+    captured = {place.name: value for value, place in concrete.graph.captures}
+    for given in [given for given in graph.input if given.name in captured]:
+        graph.initializer.append(from_array(captured[given.name].numpy(), given.name))
+        graph.input.remove(given)
 
 
 def _with_keras(serve: Function, batch: list[Array], word: str) -> bytes:
