@@ -119,6 +119,7 @@ class Team:
 
     def _exchange(self, message: bytes, kinds: Sequence[type], own: Exception | None) -> list[Any]:
         assert self._channel is not None
+        self._known_to_all = None  # Its traceback may hold tensors.
         with self._reaching():
             messages = self._channel.gather(message)
         failures = [

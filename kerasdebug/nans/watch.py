@@ -19,6 +19,10 @@ from kerasdebug.stats.findings import Finding
 
 _BLOWN_UP = 1e3
 _LOWER_RATE = "Divide the learning rate by 10 or 100, clip the gradients, and scale the inputs."
+_EMPTY_SHARE = (
+    "A short last batch may leave a replica no example, which BatchNormalization turns into NaN: "
+    "batch with drop_remainder=True."
+)
 # What each reason to look shows for certain. The others may turn out to be harmless.
 _HARM = {"loss": "The loss turned NaN or Inf", "weights": "A weight holds NaN or Inf"}
 
@@ -139,6 +143,8 @@ class NanWatch:
                 "A replay of the last steps stayed finite, so look at what it can't repeat: a "
                 "callback that sets weights or rates, the backend's own random numbers, hardware."
             )
+            if not failure and self._backend.replicas() > 1:
+                advice = f"{_EMPTY_SHARE} {advice}"
         else:
             advice = (
                 "Too little was kept to say where it began. Train again with "

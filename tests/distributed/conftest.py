@@ -8,16 +8,17 @@ from tests.distributed import cluster
 
 # By engine: the devices of each process, and the scenes for `make test`.
 USUAL = {
-    "mirrored": (4, "healthy bad_device"),
-    "workers": (1, "healthy bad_device drift nan_in_last_share by_time death"),
+    "mirrored": (4, "bad_device"),
+    "workers": (1, "healthy bad_device by_time death"),
     "model_parallel": (4, "healthy bad_device drift"),
 }
-ON_ALL = "normalized bad_share drift_in_diff nan_gradient"
+ON_ALL = "normalized bad_share drift_in_diff nan_gradient nan_in_last_share"
+ON_TENSORFLOW = f"{ON_ALL} drift own_step scaled"
 THOROUGH = {
-    "mirrored": (4, f"{ON_ALL} drift nan_in_last_share own_step scaled one_device synchronized"),
-    "workers": (1, f"{ON_ALL} own_step scaled own_names profiled bad_arguments plain_death"),
-    "model_parallel": (4, f"{ON_ALL} nan_in_last_share one_device"),
-    "data_parallel": (8, f"{ON_ALL} healthy bad_device drift nan_in_last_share groups"),
+    "mirrored": (4, f"{ON_TENSORFLOW} healthy one_device synchronized empty_share"),
+    "workers": (1, f"{ON_TENSORFLOW} own_names profiled bad_arguments plain_death"),
+    "model_parallel": (4, f"{ON_ALL} one_device"),
+    "data_parallel": (8, f"{ON_ALL} healthy bad_device drift groups"),
 }
 
 

@@ -76,7 +76,7 @@ class BadOnOneDevice(layers.Layer):
 
 class OverflowsOnLargeValues(layers.Layer):
     def call(self, x):
-        return (x * 100) / 100
+        return keras.ops.sqrt(keras.ops.square(x) + 1)
 
 
 def copies(variable):
@@ -107,7 +107,8 @@ def dense(units, name, **options):
 def fit(model, callbacks, x=None, epochs=1, in_scope=ON_JAX, **options):
     with scope() if in_scope else contextlib.nullcontext():
         options |= {"batch_size": 8, "shuffle": False, "verbose": 0, "epochs": epochs}
-        return model.fit(X if x is None else x, Y, callbacks=callbacks, **options)
+        x = X if x is None else x
+        return model.fit(x, Y[: len(x)], callbacks=callbacks, **options)
 
 
 def at_each_step(action):
@@ -209,12 +210,12 @@ def by_time(logs):
         return True
 
     callbacks = [
-        kd.SummaryCallback(logs / "timed", every_secs=1e-3 if WORKER else 0.4),
+        kd.SummaryCallback(logs / "timed", every_secs=1e-3 if WORKER else 0.3),
         kd.SummaryCallback(logs / "failing", every_steps=1, layers=fails_on_last, weights=False),
         at_each_step(lambda step: time.sleep(0.05)),
     ]
     model = make(dense(2, "a"))
-    return {"epochs": len(fit(model, callbacks, epochs=8).epoch)}
+    return {"epochs": len(fit(model, callbacks, epochs=4).epoch)}
 
 
 def bad_arguments(logs):
@@ -279,7 +280,7 @@ def normalized(logs):
         return make(*NORMALIZED, optimizer=keras.optimizers.Adam)
 
     callbacks = both_callbacks(logs, target="mixed_bfloat16")
-    return unchanged(logs, build, callbacks, epochs=2, in_scope=True)
+    return unchanged(logs, build, callbacks, x=X[:16], epochs=2, in_scope=True)
 
 
 def own_step(logs):
@@ -293,7 +294,7 @@ def own_step(logs):
             self.optimizer.apply(tape.gradient(loss, weights), weights)
             return {"loss": loss}
 
-    return unchanged(logs, lambda: make(*NORMALIZED, kind=Summing), both_callbacks(logs))
+    return unchanged(logs, lambda: make(*NORMALIZED, kind=Summing), both_callbacks(logs), x=X[:16])
 
 
 def groups(logs):
@@ -326,6 +327,10 @@ def drift_in_diff(logs):
 def synchronized(logs):
     model = make(dense(2, "a"), lambda: layers.BatchNormalization(synchronized=True, name="norm"))
     fit(model, [kd.SummaryCallback(logs)])
+
+
+def empty_share(logs):
+    fit(make(*NORMALIZED), [kd.SummaryCallback(logs, activations=False)], epochs=2)
 
 
 def scaled(logs):

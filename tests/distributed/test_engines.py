@@ -31,7 +31,7 @@ def test_activations_cover_the_global_batch(scene):
 @looks_at("healthy", "own_step", "scaled")
 def test_gradients_are_those_that_moved_the_weights(scene):
     logged, weights = Logged(scene.logs / "summaries"), scene.chief["weights"]
-    for step in range(len(scene.batches)):
+    for step in range(len(weights) - 1):
         ends = zip(TAGS, *([*x[:2], *x[-2:]] for x in weights[step : step + 2]), strict=True)
         for tag, before, after in ends:
             gradient = (np.array(before) - np.array(after)) / RATE
@@ -127,6 +127,12 @@ def test_a_nan_gradient_in_one_share_is_traced_to_its_layer(scene):
     assert (finding.kind, finding.layer, finding.step) == ("nan_gradient", "planted", 1)
 
 
+@looks_at("empty_share")
+def test_a_nan_from_a_replica_without_examples_comes_with_its_remedy(scene):
+    (finding,) = kd.findings(scene.logs)
+    assert "drop_remainder=True" in finding.advice
+
+
 @looks_at("synchronized")
 def test_synchronized_normalization_is_said_to_be_inexact(scene):
     (warning,) = scene.chief["warnings"]
@@ -135,9 +141,9 @@ def test_synchronized_normalization_is_said_to_be_inexact(scene):
 
 @looks_at("by_time")
 def test_workers_follow_the_chiefs_cadence_and_only_the_chief_writes_or_prints(scene):
-    assert [(x["error"], x["epochs"]) for x in scene.results] == [(None, 8)] * 2
+    assert [(x["error"], x["epochs"]) for x in scene.results] == [(None, 4)] * 2
     sizes = Logged(scene.logs / "timed/summaries")["a/activations/statistics"]
-    assert 2 <= len(sizes) < 24
+    assert 2 <= len(sizes) < 12
     assert all(row[0] == 2 * [8, 8, 3][step % 3] for step, row in sizes.items())
     assert [path.name for path in scene.folder.glob("*-1") if path.is_dir()] == []
     assert scene.results[1]["said"] == []
@@ -149,7 +155,7 @@ def test_a_failure_on_one_worker_is_one_warning_and_logs_no_half_batch(scene):
     assert "on worker 1: RuntimeError: planted" in warning
     logged = Logged(scene.logs / "failing/summaries")
     assert "a/activations" not in logged.tags
-    assert len(logged["loss/total_average"]) == 24
+    assert len(logged["loss/total_average"]) == 12
 
 
 @looks_at("bad_arguments")
