@@ -34,7 +34,7 @@ class NanObserver:
         together: Callable[[], AbstractContextManager[None]],
         tell: Callable[[Finding, int], None],
     ) -> None:
-        self.watch = NanWatch(backend, model, max_bytes)
+        self.watch = NanWatch(backend, engine, model, max_bytes)
         self._backend, self._engine, self._model = backend, engine, model
         self._origin, self._guard, self._together, self._tell = origin, guard, together, tell
         self._is_logged = self._begins_epoch = self._is_blind = self._has_lost = False

@@ -17,6 +17,7 @@ from kerasdebug.capture.objective import objective_of_batch
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.backward.edges import edges_of
 from kerasdebug.diff.render import count
+from kerasdebug.distributed.engine import Engine
 from kerasdebug.summaries.models import weights_of
 from kerasdebug.summaries.roles import has_kernel, origin_of
 from kerasdebug.summaries.tensors import as_array
@@ -76,13 +77,14 @@ class Scene:
     def __init__(
         self,
         backend: Backend,
+        engine: Engine,
         model: Any,
         batch: Any,
         state: Mapping[int, Tensor],
         record: StepRecord,
     ) -> None:
         self._backend, self._model, self._batch, self._state = backend, model, batch, state
-        self._record, self._calls = record, record.calls
+        self._engine, self._record, self._calls = engine, record, record.calls
         self._is_bad = functools.cache(lambda slot: is_bad(record.values.get(slot)))
         self.bad_terms = [term for term, loss in record.losses.items() if is_bad(loss)]
         self.bad_gradients = {key for key, x in record.gradients.items() if is_bad(x)}
@@ -177,9 +179,10 @@ class Scene:
         backend, model = self._backend, self._model
         execution = backend.training_execution(model)
         place = self._place("eager" if execution == "compiled" else execution)
-        subject = subject_of_batch(backend, model, self._batch, True, self._state)
+        batch, state = self._engine.whole(self._batch), self._engine.whole_state(self._state)
+        subject = subject_of_batch(backend, model, batch, True, state)
         trace = place.run(subject, Plan())
-        objective = objective_of_batch(backend, model, self._batch, self._state)
+        objective = objective_of_batch(backend, model, batch, state)
         assert objective.loss_gradient is not None
         seeds = objective.loss_gradient(trace)
         if any(map(is_bad, seeds.values())):

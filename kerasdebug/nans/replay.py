@@ -12,6 +12,7 @@ from kerasdebug.capture.calls import Call, Slot, Tensor
 from kerasdebug.capture.dry_step import DryStep, StepRecord
 from kerasdebug.capture.subject import layers_of
 from kerasdebug.capture.updates import Journal
+from kerasdebug.distributed.engine import Engine
 from kerasdebug.nans.origin import Origin, Scene, bad_weight
 from kerasdebug.nans.tape import Tape, value_of
 from kerasdebug.summaries.tensors import as_array
@@ -38,8 +39,10 @@ class Verdict:
 class Replay:
     """Starts from the tape's checkpoint, or else from the weights as they are now."""
 
-    def __init__(self, backend: Backend, model: Any, tape: Tape, now: Mapping[int, Tensor]) -> None:
-        self._backend, self._model, self._tape = backend, model, tape
+    def __init__(
+        self, backend: Backend, engine: Engine, model: Any, tape: Tape, now: Mapping[int, Tensor]
+    ) -> None:
+        self._backend, self._engine, self._model, self._tape = backend, engine, model, tape
         self._variables = {id(v): v for v in tape.variables()}
         self._state = (
             {}
@@ -62,7 +65,7 @@ class Replay:
     def _search(self) -> Verdict | None:
         skipping_since = None
         for step, batch, record in self._steps():
-            scene = Scene(self._backend, self._model, batch, self._state, record)
+            scene = Scene(self._backend, self._engine, self._model, batch, self._state, record)
             origin = scene.before_backward()
             scale = min((float(as_array(x)) for x in record.scales.values()), default=None)
             if origin is None and scene.bad_gradients:

@@ -11,6 +11,7 @@ import numpy as np
 
 from kerasdebug.capture.backend import Backend, Glimpse
 from kerasdebug.capture.calls import Tensor
+from kerasdebug.distributed.engine import Engine
 from kerasdebug.errors import brief
 from kerasdebug.nans.origin import Origin, bad_data, bad_weight
 from kerasdebug.nans.replay import LEAST_LOSS_SCALE, Replay, Verdict, peak_of
@@ -35,10 +36,10 @@ class NanWatch:
         is_done: Whether it has found one, and so keeps nothing more.
     """
 
-    def __init__(self, backend: Backend, model: Any, max_bytes: int | None) -> None:
+    def __init__(self, backend: Backend, engine: Engine, model: Any, max_bytes: int | None) -> None:
         self.tape = Tape(backend, model, max_bytes)
         self.is_done = False
-        self._backend, self._model = backend, model
+        self._backend, self._engine, self._model = backend, engine, model
         self._reasons: set[str] = set()
         self._harmless: set[str] = set()
         self._losses: list[tuple[int, float]] = []  # The first and the latest finite one.
@@ -119,7 +120,8 @@ class NanWatch:
         spoilt = tape.spoilt(state)
         can_replay = bool(tape.calls) and (bool(tape.checkpoint) or not spoilt)
         try:
-            verdict = Replay(self._backend, self._model, tape, state).run() if can_replay else None
+            if can_replay:
+                verdict = Replay(self._backend, self._engine, self._model, tape, state).run()
         except Exception as error:
             failure = f"The replay failed ({brief(error)})."
         if verdict is not None:
