@@ -50,10 +50,15 @@ class GroupJudge:
         }
         found |= Harm(self._passes, self._pair, self._tolerance).weigh(weighed)
         faults = [name for name, outcome in found.items() if outcome.judgement.verdict in FAULTS]
-        for name in faults[1:]:
-            if self._is_off_range(name, found[name].slot):
-                cause = f"it is fed values that {self._label(faults[0])} has already spoiled."
+        first = None
+        for name in faults:
+            may_inherit = first is not None or found[name].judgement.verdict == "precision"
+            if may_inherit and self._is_off_range(name, found[name].slot):
+                blamed = "earlier layers' rounding" if first is None else self._label(first)
+                cause = f"it is fed values that {blamed} has already spoiled."
                 found[name] = replace(found[name], judgement=unchecked(cause), harm=math.nan)
+            elif first is None:
+                first = name
         return {name: self._with_members(name, outcome) for name, outcome in found.items()}
 
     @functools.cached_property
