@@ -62,7 +62,7 @@ def test_each_device_has_a_timeline_of_its_own_share(scene):
     copies = 2 if scene.engine == "model_parallel" else 1
     assert sum(report.layers[0].shape[0] for report in reports) == 8 * copies
     assert len(scene.chief["said"]) == 2
-    assert scene.chief["said"][1].endswith(f"on each of {scene.devices} devices.")
+    assert f"checks on each of {scene.devices} devices." in scene.chief["said"][1]
 
 
 @looks_at("bad_device")
