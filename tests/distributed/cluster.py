@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +98,4 @@ def run(engine, folder, scenes, devices):
     with started(engine, folder, scenes, devices) as processes:
         for process in processes:
             process.wait(TIMEOUT)
+    (folder / "exit").write_text(str(time.time()))

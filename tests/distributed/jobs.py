@@ -10,7 +10,6 @@ import json
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 import warnings
@@ -22,7 +21,6 @@ from keras import layers
 
 import kerasdebug as kd
 from kerasdebug.distributed import team
-from kerasdebug.events.background import THREAD_NAME
 from tests.distributed.cluster import RATE, X, Y
 
 ENGINE, DEVICES, FOLDER, *SCENES = sys.argv[1:]
@@ -393,8 +391,3 @@ def play(scene):
 
 for each in SCENES:
     play(each)
-if "death" in SCENES[-1]:
-    for thread in threading.enumerate():  # As Python does at exit.
-        if thread.name == THREAD_NAME:
-            thread.join()
-    os._exit(0)  # At exit, TensorFlow itself would wait for the dead worker.

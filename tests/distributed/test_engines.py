@@ -185,7 +185,9 @@ def test_no_worker_logs_while_the_chief_records_a_trace(scene):
 def test_when_a_worker_dies_the_chief_gets_tensorflows_own_error_at_once(scene):
     (chief,) = scene.results
     assert chief["error"].startswith(("UnavailableError", "CancelledError", "AbortedError"))
-    assert chief["ended"] - float((scene.folder / "death").read_text()) < 30
+    died, left = (float((scene.folder / name).read_text()) for name in ("death", "exit"))
+    assert chief["ended"] - died < 30
+    assert left - died < 60
 
 
 @looks_at("death")
