@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from kerasdebug.diff.render import printable
+from kerasdebug.text import printable
 
 _ERASE = "\r\x1b[K"
 _WIDTH = 79

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kerasdebug.diff.records import FAULTS, LayerDiff, Side
-from kerasdebug.diff.render import count
 from kerasdebug.diff.report import Report
 from kerasdebug.stats.drift import list_devices
+from kerasdebug.text import count
 
 _LINES_PER_CHECK = 3
 _DEVICE = re.compile(r"[a-z]pu(:[0-9]+)?")

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
-from kerasdebug.diff.render import printable
 from kerasdebug.events.folders import remote_name
+from kerasdebug.text import printable
 
 
 def say(text: str, over_bar: bool = False) -> None:

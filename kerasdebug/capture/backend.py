@@ -15,9 +15,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.diff.limits import FORMATS
-from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError
 
 Function = Callable[..., Any]
@@ -300,8 +300,10 @@ def held_by(layers: Sequence[Any], kinds: tuple[type, ...]) -> list[Any]:
     for _ in range(_NESTING):
         types = set(map(type, level))
         wanted = {each for each in types if issubclass(each, kinds)}
-        found |= {id(value): value for value in level if type(value) in wanted}
-        nests = [value for value in level if isinstance(value, list | tuple | dict) and len(value)]
+        if wanted:
+            found |= {id(value): value for value in level if type(value) in wanted}
+        nesting = {each for each in types if issubclass(each, (list, tuple, dict))}
+        nests = [value for value in level if type(value) in nesting and len(value)]
         level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
     return list(found.values())
 

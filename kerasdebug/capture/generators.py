@@ -1,14 +1,14 @@
 """Keeps a dry run from moving on the global generators of NumPy and Python."""
 
-import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from kerasdebug.capture.intercept import intercept
+from kerasdebug.capture.intercept import intercept_all
 
 _NUMPY = (
     *("beta", "binomial", "choice", "normal", "permutation", "rand", "randint", "randn"),
@@ -16,10 +16,10 @@ _NUMPY = (
 )
 # Not `randint`: layers that are built in a dry run must take their real seeds from it.
 _PYTHON = ("betavariate", "choice", "choices", "gauss", "random", "randrange", "sample", "uniform")
+GENERATORS = [*((np.random, name) for name in _NUMPY), *((random, name) for name in _PYTHON)]
 
 
-@contextlib.contextmanager
-def copied_generators(on_draw: Callable[[], None] = lambda: None) -> Iterator[None]:
+def copied_generators(on_draw: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
     """Serve this thread from copies. Winding the real ones back would race with data loaders."""
 
     @functools.cache
@@ -36,8 +36,4 @@ def copied_generators(on_draw: Callable[[], None] = lambda: None) -> Iterator[No
         on_draw()
         return getattr(copy_of(module), name)(*args, **kwargs)
 
-    with contextlib.ExitStack() as undo:
-        for module, names in ((np.random, _NUMPY), (random, _PYTHON)):
-            for name in names:
-                undo.enter_context(intercept(module, name, functools.partial(draw, module, name)))
-        yield
+    return intercept_all((*place, functools.partial(draw, *place)) for place in GENERATORS)

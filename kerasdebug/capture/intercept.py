@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 Handler = Callable[..., Any]
@@ -11,45 +12,52 @@ Handler = Callable[..., Any]
 # The functions are replaced for the whole process, so only one thread borrows them at a time.
 _lock = threading.RLock()
 _handlers: dict[tuple[int, str], list[Handler | None]] = {}
-_MISSING = object()
 
 
-@contextlib.contextmanager
-def intercept(owner: Any, name: str, handler: Handler | None) -> Iterator[None]:
+def intercept(owner: Any, name: str, handler: Handler | None) -> AbstractContextManager[None]:
     """Turn this thread's calls of `owner.name` into `handler(original, *args, **kwargs)`.
 
     Other threads reach the original. An inner interception replaces an outer one and is cheap, so
     a `handler` of None prepares for many short ones.
     """
-    key = (id(owner), name)
-    with _lock:
-        if key in _handlers:
-            _handlers[key].append(handler)
-            try:
-                yield
-            finally:
-                _handlers[key].pop()
-            return
+    return intercept_all([(owner, name, handler)])
 
-        original, own = getattr(owner, name), vars(owner).get(name, _MISSING)
-        stack, thread = [handler], threading.get_ident()
 
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            current = stack[-1] if threading.get_ident() == thread else None
-            return current(original, *args, **kwargs) if current else original(*args, **kwargs)
-
+@contextlib.contextmanager
+def intercept_all(routes: Iterable[tuple[Any, str, Handler | None]]) -> Iterator[None]:
+    """`intercept` for each `(owner, name, handler)`."""
+    stacks = []
+    with _lock, contextlib.ExitStack() as undo:
         try:
-            _handlers[key] = stack
-            setattr(owner, name, replacement)
+            for owner, name, handler in routes:
+                stack = _handlers.get((id(owner), name)) or _replace(owner, name, undo)
+                stack.append(handler)
+                stacks.append(stack)
             yield
         finally:
-            stack[0] = None  # Someone may have kept the replacement.
-            if own is _MISSING and isinstance(owner, type):
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
-            del _handlers[key]
+            for stack in stacks:
+                stack.pop()
+
+
+def _replace(owner: Any, name: str, undo: contextlib.ExitStack) -> list[Handler | None]:
+    """Give the stack of handlers. The last None stays, as someone may keep the replacement."""
+    original, is_own = getattr(owner, name), name in vars(owner)
+    stack: list[Handler | None] = [None]
+    thread = threading.get_ident()
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        current = stack[-1] if threading.get_ident() == thread else None
+        return current(original, *args, **kwargs) if current else original(*args, **kwargs)
+
+    setattr(owner, name, replacement)
+    if is_own or not isinstance(owner, type):
+        undo.callback(setattr, owner, name, original)
+    else:
+        undo.callback(delattr, owner, name)
+    _handlers[id(owner), name] = stack
+    undo.callback(_handlers.pop, (id(owner), name))
+    return stack
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import jax.extend.core
 import keras
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import (
     Backend,
     FlatFunction,
@@ -27,7 +28,6 @@ from kerasdebug.capture.backend import (
 )
 from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
-from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError
 
 _RANDOM = (

@@ -10,11 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend, Mark, is_dense_float
 from kerasdebug.capture.calls import ROOT, Slot, Template, Tensor, Trace
 from kerasdebug.capture.entries import as_tensors, has_custom_step, run_to_gradient
 from kerasdebug.capture.subject import attributes_restored, layers_of, live_values, stateless
-from kerasdebug.diff.records import Array
 
 Gradients = dict[Slot, Tensor]
 

@@ -11,6 +11,7 @@ from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Slot, Template, Tensor
 
 _SETTINGS = (bool, int, float, str)
+_CONTAINERS = (list, dict)
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ def attributes_restored(layers: tuple[Any, ...]) -> Iterator[None]:
         (value, dict(value) if isinstance(value, dict) else list(value))
         for _, attributes in before
         for name, value in attributes.items()
-        if (name[0] != "_" or name == "_losses") and isinstance(value, list | dict)
+        if (name[0] != "_" or name == "_losses") and isinstance(value, _CONTAINERS)
     ]
     try:
         yield

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import (
     Backend,
     FlatFunction,
@@ -26,7 +27,6 @@ from kerasdebug.capture.backend import (
 )
 from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
-from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError
 
 _STATELESS = ("uniform", "normal", "truncated_normal", "gamma", "binomial", "categorical")

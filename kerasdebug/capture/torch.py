@@ -13,6 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import (
     Backend,
     FlatFunction,
@@ -27,7 +28,6 @@ from kerasdebug.capture.backend import (
 )
 from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
-from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError
 
 _RANDOM = (

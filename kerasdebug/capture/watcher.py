@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +12,8 @@ import keras
 
 from kerasdebug.capture.backend import Backend, dtype_of, shape_of
 from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, Template, Tensor
-from kerasdebug.capture.generators import copied_generators
-from kerasdebug.capture.intercept import Handler, intercept, via_stateless_call
+from kerasdebug.capture.generators import GENERATORS, copied_generators
+from kerasdebug.capture.intercept import intercept_all, via_stateless_call
 from kerasdebug.capture.subject import Entry
 from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.errors import brief, is_out_of_memory
@@ -265,8 +266,7 @@ class Watcher:
         return tensor
 
 
-@contextlib.contextmanager
-def interceptions(backend: Backend, watcher: Watcher | None = None) -> Iterator[None]:
+def interceptions(backend: Backend, watcher: Watcher | None = None) -> AbstractContextManager[None]:
     """Route calls to a watcher. Without one, this makes the passes inside it cheaper to start."""
     routes: list[tuple[Any, str, str]] = [
         (keras.layers.Layer, "__call__", "on_layer"),
@@ -277,11 +277,9 @@ def interceptions(backend: Backend, watcher: Watcher | None = None) -> Iterator[
         *((owner, name, "on_draw") for owner, name in backend.random_functions),
         *((owner, name, "on_dropout") for owner, name in backend.dropout_functions),
     ]
-    with contextlib.ExitStack() as undo:
-        for owner, name, method in routes:
-            handler: Handler | None = getattr(watcher, method) if watcher else None
-            undo.enter_context(intercept(owner, name, handler))
-        yield
+    if watcher is None:
+        return intercept_all((owner, name, None) for owner, name, *_ in (*routes, *GENERATORS))
+    return intercept_all((owner, name, getattr(watcher, method)) for owner, name, method in routes)
 
 
 def _handed_down(operation: Any) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
-from kerasdebug.diff.records import Array
 
 Run = Callable[[Plan], Trace]
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Tensor, Trace
 from kerasdebug.capture.objective import Objective
@@ -24,7 +25,7 @@ from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.rows import Outcome, RowJudge
 from kerasdebug.checker.sides import Place
 from kerasdebug.diff.measure import pooled_difference, relative_error
-from kerasdebug.diff.records import FAULTS, Array, LayerDiff, LayerValues, Metrics
+from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.verdicts import unchecked
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Slot
 from kerasdebug.checker.harm import Harm
 from kerasdebug.checker.looks import count_nonfinite, largest_finite, measure_noise, worst_of
@@ -16,7 +17,7 @@ from kerasdebug.diff import limits, quantized, verdicts
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.quantized import Grid
-from kerasdebug.diff.records import FAULTS, Array
+from kerasdebug.diff.records import FAULTS
 from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
 from kerasdebug.targets.protocol import Target
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Slot
 from kerasdebug.checker.outputs import output_slots
 from kerasdebug.checker.passes import Passes
@@ -14,7 +15,6 @@ from kerasdebug.checker.rows import Outcome
 from kerasdebug.diff import limits
 from kerasdebug.diff.measure import relative_error
 from kerasdebug.diff.quantized import channel_losses, lost_channels, too_coarse
-from kerasdebug.diff.records import Array
 from kerasdebug.progress import progress
 
 _ANSWER_STEPS = 4

@@ -7,13 +7,14 @@ from typing import TypeVar
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, relative_error
-from kerasdebug.diff.records import FAULTS, Array, Metrics, Verdict
-from kerasdebug.diff.render import count
+from kerasdebug.diff.records import FAULTS, Metrics, Verdict
 from kerasdebug.diff.rounding import jitter_size, jittered
 from kerasdebug.diff.verdicts import Judgement, is_healthy
+from kerasdebug.text import count
 
 Key = TypeVar("Key")
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend, is_dense_float
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.splitting import split
-from kerasdebug.diff.records import Array
 from kerasdebug.targets.protocol import Target, ends_the_check
 
 # Smaller tensors cost more to map than to keep.

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
 from kerasdebug.checker.looks import measure_noise, output_metrics, output_severity
 from kerasdebug.checker.passes import Passes
 from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure, relative_error
-from kerasdebug.diff.records import Array, Metrics
+from kerasdebug.diff.records import Metrics
 from kerasdebug.targets.protocol import Target
 
 # Measuring noise takes four passes, so it is reused until the error has grown this many times.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
@@ -13,7 +14,6 @@ from kerasdebug.checker.looks import count_nonfinite
 from kerasdebug.checker.memory import Memory
 from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
-from kerasdebug.diff.records import Array
 from kerasdebug.targets.protocol import Target
 
 

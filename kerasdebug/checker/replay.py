@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.passes import Passes
-from kerasdebug.diff.records import Array
 from kerasdebug.diff.rounding import rounded
 from kerasdebug.targets.protocol import Target
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import keras
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import ROOT, Call, Plan, Slot
 from kerasdebug.checker.looks import (
     count_nonfinite,
@@ -20,7 +21,6 @@ from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.replay import Operands, Replay, route
 from kerasdebug.diff import limits, verdicts
 from kerasdebug.diff.measure import Measurement, measure, relative_error
-from kerasdebug.diff.records import Array
 from kerasdebug.diff.rounding import rounded
 from kerasdebug.diff.verdicts import RANDOM, Evidence, Judgement, RowType, is_healthy, unchecked
 from kerasdebug.errors import brief

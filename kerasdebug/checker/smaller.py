@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
-from kerasdebug.diff.render import count
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import is_out_of_memory
+from kerasdebug.text import count
 
 
 def first_examples(batch: Any, number: int | None) -> Any:

@@ -5,10 +5,10 @@ import json
 import os
 from typing import Any
 
-from kerasdebug.diff.render import count, printable
 from kerasdebug.errors import UsageError
 from kerasdebug.structure.differences import differences
 from kerasdebug.structure.structure import VIEWS
+from kerasdebug.text import count, printable
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:

@@ -7,9 +7,9 @@ from typing import Any
 
 from kerasdebug.cli.show import add_log_arguments, load, only
 from kerasdebug.diff.export import Export
-from kerasdebug.diff.render import count, printable
 from kerasdebug.events.answer import conclude
 from kerasdebug.events.overview import Overview
+from kerasdebug.text import count, printable
 
 
 def add_parser(subparsers: Any) -> None:

@@ -12,8 +12,8 @@ import traceback
 from collections.abc import Sequence
 
 from kerasdebug.cli import compare, describe, export, show
-from kerasdebug.diff.render import printable
 from kerasdebug.errors import UsageError
+from kerasdebug.text import printable
 from kerasdebug.version import __version__
 
 COMMANDS = (compare, show, export, describe)

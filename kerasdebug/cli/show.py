@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
-from kerasdebug.diff.render import as_json, count, printable
+from kerasdebug.diff.render import as_json
 from kerasdebug.errors import UsageError, nearest
 from kerasdebug.events.answer import Answer, conclude
 from kerasdebug.events.findings import gather, open_all
@@ -16,6 +16,7 @@ from kerasdebug.events.overview import Overview
 from kerasdebug.events.summary_reader import SummaryRun
 from kerasdebug.events.timeline import Timeline, open_logs
 from kerasdebug.stats.health.rules import PATIENCE
+from kerasdebug.text import count, printable
 
 _LISTED = 5
 

@@ -19,10 +19,10 @@ from kerasdebug.diff.export_formats import (
     zip_chunks,
 )
 from kerasdebug.diff.records import LayerDiff, LayerValues
-from kerasdebug.diff.render import count, printable
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.errors import UsageError
 from kerasdebug.paths import local_path, safe_name
+from kerasdebug.text import count, printable
 
 if TYPE_CHECKING:
     from kerasdebug.diff.report import Report

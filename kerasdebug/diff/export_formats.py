@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 
 Chunks = Iterator[bytes]
 Files = Iterator[tuple[str, Iterable[bytes]]]

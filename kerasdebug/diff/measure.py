@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
-from kerasdebug.diff.records import Array
 
 # Elements per block: the block and its temporaries stay in the processor's cache.
 _BLOCK = 1 << 16

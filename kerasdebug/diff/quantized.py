@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement
-from kerasdebug.diff.records import Array
 from kerasdebug.diff.verdicts import Judgement, as_number, as_share
 
 _CALIBRATE = "calibrate on data like this batch"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import nan
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from kerasdebug.arrays import Array
+
 Verdict = Literal["ok", "nonfinite", "precision", "wrong", "unchecked"]
 Phase = Literal["forward", "backward"]
 

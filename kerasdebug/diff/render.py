@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from kerasdebug.diff.records import FAULTS, LayerDiff, Metrics
+from kerasdebug.text import count, printable
 
 if TYPE_CHECKING:
     from kerasdebug.diff.report import Report
@@ -17,16 +18,6 @@ _RANKED = 3
 _WIDTH = 100
 _NAME_WIDTH = 36
 _COLUMNS = ("#", "layer", "kind", "verdict", "own error", "carried", "of limit")
-
-
-def count(number: int, noun: str) -> str:
-    """Give "1 layer" or "2 layers"."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that a layer's name can't steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def headline(report: "Report") -> str:

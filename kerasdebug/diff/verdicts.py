@@ -11,7 +11,7 @@ from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement
 from kerasdebug.diff.records import Verdict
-from kerasdebug.diff.render import count
+from kerasdebug.text import count
 
 RowType = Literal["layer", "operation", "model", "converted"]
 

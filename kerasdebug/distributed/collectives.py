@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.distributed.team import Team
 
 # Far above those that strategies count up from 1.

@@ -5,11 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from kerasdebug.diff.records import Array, Phase
-from kerasdebug.diff.render import count
+from kerasdebug.arrays import Array
+from kerasdebug.diff.records import Phase
 from kerasdebug.events.format import FIRST_FAULT_CODE, VERDICTS
 from kerasdebug.events.overview import Overview
 from kerasdebug.events.timeline import Timeline
+from kerasdebug.text import count
 
 Status = Literal["fault", "agrees", "unchecked"]
 _PHASES: tuple[Phase, ...] = ("forward", "backward")

@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Iterable
 
-from kerasdebug.diff.render import printable
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.events import format, summary_log
 from kerasdebug.events.answer import Answer, conclude
@@ -13,6 +12,7 @@ from kerasdebug.events.overview import Overview
 from kerasdebug.events.summary_reader import SummaryReader, SummaryRun
 from kerasdebug.events.timeline import LogReader, Timeline
 from kerasdebug.stats.findings import Finding
+from kerasdebug.text import printable
 
 
 def findings(log_dir: str | os.PathLike[str]) -> list[Finding]:

@@ -13,7 +13,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
-from kerasdebug.diff.records import Array, LayerDiff, Metrics, Side, Verdict
+from kerasdebug.arrays import Array
+from kerasdebug.diff.records import LayerDiff, Metrics, Side, Verdict
 from kerasdebug.diff.report import Report
 from kerasdebug.version import __version__
 

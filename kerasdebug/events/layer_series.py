@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.stats.snapshot import Numbers, Snapshot, layer_of
 
 MEASURES = ("sparsity", "activation", "gradient")

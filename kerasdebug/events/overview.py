@@ -7,7 +7,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.events.format import OVERVIEW, Header, Row
 from kerasdebug.events.records import BadRecord, read_record
 from kerasdebug.events.timeline import Timeline, checks_of

@@ -17,7 +17,7 @@ import google_crc32c
 import numpy as np
 from tensorboard.compat.proto import event_pb2
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.events.appending import append_all
 from kerasdebug.events.names import event_name, last_event_number
 from kerasdebug.events.remote.spool import spool_of

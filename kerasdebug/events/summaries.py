@@ -9,7 +9,7 @@ from tensorboard.plugins.image import metadata as image_metadata
 from tensorboard.plugins.scalar import metadata as scalar_metadata
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.stats.pictures import png
 from kerasdebug.stats.snapshot import Numbers
 from kerasdebug.stats.statistics import Statistics

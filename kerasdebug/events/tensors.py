@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from kerasdebug.diff.records import FAULTS, Array, LayerValues
+from kerasdebug.arrays import Array
+from kerasdebug.diff.records import FAULTS, LayerValues
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.errors import brief

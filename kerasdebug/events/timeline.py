@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kerasdebug.diff.records import Side
-from kerasdebug.diff.render import count, printable
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.events import format, tensors
 from kerasdebug.events.folders import readable_log_dir
 from kerasdebug.events.names import MAX_DEPTH
 from kerasdebug.events.reader import Check, FileReader
+from kerasdebug.text import count, printable
 
 
 class Timeline:

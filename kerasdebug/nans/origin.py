@@ -16,12 +16,12 @@ from kerasdebug.capture.entries import subject_of_batch
 from kerasdebug.capture.objective import objective_of_batch
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.backward.edges import edges_of
-from kerasdebug.diff.render import count
 from kerasdebug.distributed.engine import Engine
 from kerasdebug.summaries.models import weights_of
 from kerasdebug.summaries.roles import has_kernel, origin_of
 from kerasdebug.summaries.tensors import as_array
 from kerasdebug.targets.local import LocalTarget, Setup
+from kerasdebug.text import count
 
 _CLEAN_DATA = "Drop or fill such values, and check the preprocessing for a division by 0."
 _GUARD_DOMAIN = "Keep each log, division and square root away from 0, as with a small epsilon."

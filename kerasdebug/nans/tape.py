@@ -10,10 +10,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend, held_by
 from kerasdebug.capture.calls import Call, Tensor
 from kerasdebug.capture.subject import layers_of
-from kerasdebug.diff.records import Array
 from kerasdebug.summaries.tensors import as_array
 
 _LEAST_BYTES = 12 * 10**6

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.checker import looks
 from kerasdebug.diff import limits
 from kerasdebug.diff.measure import measure, pooled_difference, relative_error
 from kerasdebug.diff.names import matches
-from kerasdebug.diff.records import FAULTS, Array, LayerDiff, LayerValues, Metrics
-from kerasdebug.diff.render import count
+from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.verdicts import unchecked
 from kerasdebug.errors import UsageError, nearest
@@ -23,6 +23,7 @@ from kerasdebug.sessions.places import REFERENCE, Place
 from kerasdebug.sessions.replay import Replay
 from kerasdebug.sessions.rows import Outcome, OwnPass, RowJudge, channel_axis
 from kerasdebug.sessions.runs import Capture, Values
+from kerasdebug.text import count
 
 _PLUMBING = (*HANDS_ON, *graphs.CONTROL_FLOW, "ReadVariableOp")
 

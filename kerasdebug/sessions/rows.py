@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tensorflow as tf
 
+from kerasdebug.arrays import Array
 from kerasdebug.checker import looks
 from kerasdebug.diff import limits, verdicts
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure, relative_error
-from kerasdebug.diff.records import Array
 from kerasdebug.diff.rounding import rounded
 from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
 from kerasdebug.errors import brief

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.errors import UsageError
 from kerasdebug.sessions import graphs
 from kerasdebug.sessions.graphs import Op, Tensor, Variable

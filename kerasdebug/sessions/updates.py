@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.sessions import graphs
 from kerasdebug.sessions.graphs import Op, Tensor, Variable
 from kerasdebug.sessions.runs import Run, Values

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
-from kerasdebug.diff.render import count
+from kerasdebug.arrays import Array
 from kerasdebug.stats.findings import Finding
 from kerasdebug.stats.snapshot import layer_of
+from kerasdebug.text import count
 
 _COLUMNS = 64
 _BLOCK = 1024 * _COLUMNS

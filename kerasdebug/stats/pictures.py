@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 
 _COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # PNG's, by the number of channels.
 _SMALLEST_SIDE = 5

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 
 MAX_BINS = 64
 

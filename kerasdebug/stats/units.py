@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.stats.statistics import Statistics
 
 # Outside of these, the slope is under an eighth of its largest. They are edges of our bins.

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kerasdebug.diff.render import printable
 from kerasdebug.structure.matching import match
 from kerasdebug.structure.nodes import Node, Source
 from kerasdebug.structure.structure import Structure
 from kerasdebug.structure.text import Lines, outputs_text, shapes_text
+from kerasdebug.text import printable
 
 
 @dataclass(frozen=True)

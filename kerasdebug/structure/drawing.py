@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from kerasdebug.diff.render import printable
 from kerasdebug.errors import UsageError
 from kerasdebug.structure.nodes import Node
 from kerasdebug.structure.text import Lines, outputs_text
+from kerasdebug.text import printable
 
 MAX_LANES = 200
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.errors import UsageError
 from kerasdebug.structure import views
 from kerasdebug.structure.drawing import draw

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from kerasdebug.diff.render import count, printable
 from kerasdebug.structure.nodes import CONTROL, Node, Output, Shape, Source
+from kerasdebug.text import count, printable
 
 # A cell this much longer than its column's median sticks out, and doesn't widen every line.
 _MAX_PADDING = 20

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Sequence
 
-from kerasdebug.diff.render import printable
 from kerasdebug.errors import UsageError
 from kerasdebug.structure.nodes import Node, Source
 from kerasdebug.structure.text import Lines, outputs_text
+from kerasdebug.text import printable
 
 MAX_MATRIX_NODES = 10_000
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.summaries.tensors import values_at
 
 _SAMPLE = 2048

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.stats.statistics import Statistics
 from kerasdebug.stats.units import Units
 from kerasdebug.summaries.tensors import as_array, statistics_of

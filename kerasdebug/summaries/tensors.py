@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.stats.statistics import Statistics
 from kerasdebug.stats.summarize import summarize_all

@@ -21,11 +21,11 @@ from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.capture.watcher import Watcher
 from kerasdebug.diff.limits import FORMATS
 from kerasdebug.diff.records import Side
-from kerasdebug.diff.render import count
 from kerasdebug.errors import UsageError
 from kerasdebug.targets.hardware import processor_name
 from kerasdebug.targets.precision import Recast, own_policy
 from kerasdebug.targets.protocol import Target
+from kerasdebug.text import count
 from kerasdebug.version import __version__
 
 

@@ -17,13 +17,13 @@ from kerasdebug.capture.wiring import links_of, untangled
 from kerasdebug.diff.limits import QUANTIZED
 from kerasdebug.diff.quantized import Grid
 from kerasdebug.diff.records import Side
-from kerasdebug.diff.render import count
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.structure.differences import differences
 from kerasdebug.structure.matching import match
 from kerasdebug.structure.structure import Structure
 from kerasdebug.targets.local import LocalTarget
 from kerasdebug.targets.protocol import Target
+from kerasdebug.text import count
 
 # Config entries that can't change what a built layer computes.
 _IDLE_SETTINGS = (

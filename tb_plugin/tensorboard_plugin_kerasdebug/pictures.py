@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kerasdebug.diff.records import Array, LayerValues
+from kerasdebug.arrays import Array
+from kerasdebug.diff.records import LayerValues
 
 MAX_SIDE = 128
 MAX_BARS = 128

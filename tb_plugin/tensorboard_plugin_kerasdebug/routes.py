@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.diff.export import Export
-from kerasdebug.diff.records import Array, Metrics, Side
+from kerasdebug.diff.records import Metrics, Side
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import UsageError
 from kerasdebug.events.format import OVERVIEW

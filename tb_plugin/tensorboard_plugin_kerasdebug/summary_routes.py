@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.events.format import VERDICTS
 from kerasdebug.events.layer_series import MEASURES, Table
 from kerasdebug.events.times import LayerTimes

@@ -79,7 +79,7 @@ def test_a_gradient_that_depends_on_training_and_dropout_is_replayed_to_the_step
         hidden = dense("a", None, 16, bias_initializer=start), layers.Dropout(0.2)
         model = keras.Sequential([keras.Input((16,)), *hidden, Apply(norm, "norm")])
         model.compile(keras.optimizers.Adam(0.1), "mse")
-        x, y = X[: 60 * BATCH], np.zeros((60 * BATCH, 1))
+        x, y = X[: 60 * BATCH], np.full((60 * BATCH, 1), -1.0)
         history = model.fit(x, y, BATCH, shuffle=False, verbose=0, callbacks=list(callbacks))
         return outcome(model, history)["variables"]
 

@@ -258,8 +258,10 @@ def test_waiting_for_data_is_told_from_computing(wait, tmp_path, monkeypatch):
         data = tf.data.Dataset.from_generator(batches, output_signature=spec).with_options(options)
     model = two_layers()
     model.compile("sgd", "mse")
-    work = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ticks.append(1))
-    callbacks = [work, kd.SummaryCallback(tmp_path, every_steps=1)]
+    model.make_train_function()
+    step = model.train_function
+    model.train_function = lambda *arguments: ticks.append(1) or step(*arguments)
+    callbacks = [kd.SummaryCallback(tmp_path, every_steps=1)]
     model.fit(data, steps_per_epoch=6, verbose=0, callbacks=callbacks)
     assert Logged(tmp_path / "summaries")["input/wait_fraction"][5] == wait / (wait + 1)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Pull, Slot, Tensor
 from kerasdebug.capture.objective import Objective
 from kerasdebug.checker.backward.edges import Edges, gradient_format
@@ -13,7 +14,6 @@ from kerasdebug.checker.looks import largest_finite
 from kerasdebug.checker.passes import Passes
 from kerasdebug.diff import limits
 from kerasdebug.diff.gradients import largest_of
-from kerasdebug.diff.records import Array
 
 _MAX_SCALE = 2.0**60
 _TRIES = 3

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Pull, Slot, Tensor
 from kerasdebug.capture.objective import Objective
 from kerasdebug.checker.backward.edges import Edges, edges_of, gradient_format
@@ -17,7 +18,7 @@ from kerasdebug.checker.passes import Passes
 from kerasdebug.diff import gradients
 from kerasdebug.diff.gradients import Trials, is_lost, largest_of, rms_of, undecided
 from kerasdebug.diff.measure import pooled_difference, relative_error
-from kerasdebug.diff.records import FAULTS, Array, Metrics
+from kerasdebug.diff.records import FAULTS, Metrics
 from kerasdebug.diff.verdicts import RAISES, Judgement, unchecked
 from kerasdebug.errors import brief
 from kerasdebug.targets.protocol import Target, ends_the_check

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Pull, Slot
 from kerasdebug.checker.backward.edges import Edges, gradient_format
 from kerasdebug.checker.looks import count_nonfinite, largest_finite
@@ -17,7 +18,6 @@ from kerasdebug.diff import gradients, limits
 from kerasdebug.diff.gradients import GradientEvidence, Trials, rms_of, typical_noise, with_noise
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure_gradient
-from kerasdebug.diff.records import Array
 from kerasdebug.diff.rounding import jitter_size, jittered, rounded
 from kerasdebug.targets.protocol import Target
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from kerasdebug.diff.render import count
 from kerasdebug.stats.findings import Finding
 from kerasdebug.stats.health.history import History, Sign, Signs
 from kerasdebug.stats.health.progress import is_lost
 from kerasdebug.stats.health.rules import FIRST_NAN, NAN_KINDS, RULES, Rule
 from kerasdebug.stats.snapshot import Snapshot
+from kerasdebug.text import count
 
 _EFFECTS = {rule.kind: frozenset(rule.explains.split()) - {rule.kind} for rule in RULES}
 # Gradients that overflow for good hold the weights still, however that was found.

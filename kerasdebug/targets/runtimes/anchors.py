@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Slot
 from kerasdebug.diff import limits
-from kerasdebug.diff.records import Array
 from kerasdebug.targets.runtimes.likeness import Tensors, View
 from kerasdebug.targets.runtimes.points import Points, ancestry, upstream
 from kerasdebug.targets.runtimes.program import Program, coarsest

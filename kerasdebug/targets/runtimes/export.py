@@ -9,11 +9,11 @@ from typing import Any
 
 import keras
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Slot, Tensor
 from kerasdebug.capture.intercept import borrow
 from kerasdebug.capture.subject import Subject
-from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.targets.protocol import Target

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 
 Shape = tuple[int, ...]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.targets.runtimes.program import Node, Port, Program, Scale, coarsest, precision_of
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.structure.nodes import sources_first
 from kerasdebug.structure.onnx_graph import _bodies, _dtype, _needs, _output

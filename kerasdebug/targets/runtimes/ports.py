@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
-from kerasdebug.diff.render import count
+from kerasdebug.arrays import Array
 from kerasdebug.errors import UsageError
 from kerasdebug.targets.runtimes.likeness import Tensors, View
 from kerasdebug.targets.runtimes.program import Port, Program
+from kerasdebug.text import count
 
 _MOST_ORDERS = 24
 _CLEARLY = 0.5

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerasdebug.diff.records import Array
+from kerasdebug.arrays import Array
 
 _FINE_TO_COARSE = ("float32", "float16", "int8", "int4")
 _BY_DTYPE = {"float16": "float16", "int8": "int8", "uint8": "int8", "int4": "int4", "uint4": "int4"}

@@ -8,11 +8,12 @@ from typing import Any
 
 import keras
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Slot, Trace
 from kerasdebug.capture.structure import structure_of
 from kerasdebug.capture.subject import Subject
-from kerasdebug.diff.records import Array, Side
+from kerasdebug.diff.records import Side
 from kerasdebug.errors import UsageError
 from kerasdebug.progress import progress
 from kerasdebug.targets.hardware import processor_name

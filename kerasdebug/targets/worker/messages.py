@@ -7,9 +7,10 @@ from typing import Any
 
 import keras
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Call, Plan, Slot
 from kerasdebug.capture.subject import Subject
-from kerasdebug.diff.records import Array, Side
+from kerasdebug.diff.records import Side
 
 Token = int | bytes  # Names an array that the worker holds.
 ROLE = "{role}"

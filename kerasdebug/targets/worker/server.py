@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import dtype_of, load_backend
 from kerasdebug.capture.calls import Call, Plan, Template, Tensor
 from kerasdebug.capture.subject import Subject
-from kerasdebug.diff.records import Array
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.targets.local import LocalTarget, Setup
 from kerasdebug.targets.request import Request, eager_defaults

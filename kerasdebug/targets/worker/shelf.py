@@ -7,9 +7,9 @@ import weakref
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend, dtype_of
 from kerasdebug.capture.calls import Tensor
-from kerasdebug.diff.records import Array
 from kerasdebug.targets.worker.messages import Token
 
 

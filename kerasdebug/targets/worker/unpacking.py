@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import keras
 
+from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import load_backend
-from kerasdebug.diff.records import Array
 
 # Keras wraps these for each layer, in closures over that layer.
 WRAPPED_METHODS = ("build", "quantize")
