@@ -203,6 +203,16 @@ BROKEN: dict[str, tuple[Callable[[], Run], str, str | None]] = {
         "diverging_loss",
         None,
     ),
+    "labels from 0 to 3 under a binary cross-entropy": (
+        lambda: Run(
+            stack(),
+            Adam(0.01),
+            keras.losses.BinaryCrossentropy(from_logits=True),
+            y=np.tile(LABELS[:, None], 4),
+        ),
+        "diverging_loss",
+        None,
+    ),
     "squares that near float16's limit": (
         lambda: Run(
             stack(
@@ -260,6 +270,12 @@ HEALTHY: dict[str, Callable[[], Run]] = {
         x=np.where(X > 2, np.nan, X),
     ),
     "an LSTM": lambda: Run(stack(layers.Reshape((4, 4)), layers.LSTM(16))),
+    "an LSTM on sequences of one step": lambda: Run(
+        stack(layers.Reshape((1, 16)), layers.LSTM(16))
+    ),
+    "raw pixels, normalized after the first activation": lambda: Run(
+        stack(dense("a", None), layers.ReLU(), layers.BatchNormalization()), x=PIXELS
+    ),
     "a transformer with a causal mask": transformer,
 }
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kerasdebug.callbacks import terminal
 from kerasdebug.callbacks.story import Story
+from kerasdebug.callbacks.tracks import SUBSTITUTED
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.diff.verdicts import RAISES
@@ -71,8 +72,8 @@ def warnings_of(check: Parcel, step: int) -> Iterator[tuple[str, str]]:
     if (report := check.report) is None:
         yield f"check {check.target}", check.failure
         return
-    if report.note:
-        yield "smaller", f"Step {step}: {report.note} Training goes on."
+    if shortfall := report.note.removesuffix(SUBSTITUTED).strip():
+        yield "smaller", f"Step {step}: {shortfall} Training goes on."
     for layer in report.unchecked:
         if layer.symptom == RAISES:
             message = f"{layer.name} is unchecked on {report.target}: {layer.cause}"

@@ -89,6 +89,7 @@ class SummaryCallback(WatchingCallback):
         self._loss_decay = checked_decay(loss_decay)
         self._replay_bytes = whole_number(replay_bytes, "replay_bytes", least=0)
         self._backend = load_backend()
+        self._recorder = Recorder(None, self._loss_decay)
 
     def _shared_settings(self) -> Mapping[str, Any]:
         logged = {"activations": self._activations, "gradients": self._gradients}
@@ -101,7 +102,7 @@ class SummaryCallback(WatchingCallback):
         self._dry_step: DrySteps | None = DrySteps(
             self._backend, self._engine, self._trainer, choose_slots, self._gradients
         )
-        self._recorder = Recorder(self._folder, self._loss_decay)
+        self._recorder = Recorder(self._folder, self._loss_decay, self._recorder)
         self._tracker = LossTracker(
             self._backend, self._team, self._trainer, self._recorder.averages
         )

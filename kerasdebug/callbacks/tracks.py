@@ -20,6 +20,8 @@ from kerasdebug.errors import UsageError
 from kerasdebug.targets.request import Request, training_defaults
 from kerasdebug.targets.second_model import transplant
 
+SUBSTITUTED = "Training runs in float32: this is what mixed_float16 would do to it."
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -84,7 +86,10 @@ class Track:
     def check(self, batch: Any, state: Mapping[int, Tensor]) -> Report:
         with self._engine.apart(self.device):
             batch = first_examples(batch, self._recipe.max_examples)
-            return self._fitting.check(functools.partial(self._check, state), batch)
+            report = self._fitting.check(functools.partial(self._check, state), batch)
+        if self.is_substitute:
+            report = replace(report, note=f"{report.note} {SUBSTITUTED}".strip())
+        return report
 
     def _check(self, state: Mapping[int, Tensor], batch: Any) -> Report:
         recipe, backend, model = self._recipe, self._recipe.backend, self._model

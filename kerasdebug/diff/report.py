@@ -25,7 +25,7 @@ class Report:
             is `ok` when they agree.
         values: Gives both sides' values for a row's index, or None where there are none.
         why_no_values: Says in a sentence why `values` gives None for an index.
-        note: Says how the check fell short of what was asked for, if it did.
+        note: Says how the check differs from what was asked for, if it does.
     """
 
     layers: list[LayerDiff]

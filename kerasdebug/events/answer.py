@@ -81,7 +81,8 @@ def conclude(timeline: Timeline, overview: Overview) -> Answer:
     report = timeline.report(timeline.steps[-1] if step is None else step)
     if step is not None and (culprit := report.culprit) is not None:
         statement = f"{culprit.symptom or 'is at fault'} from step {step}"
-        return Answer("fault", step, culprit.name, statement, culprit.cause, *totals)
+        cause = f"{culprit.cause} {report.note}".strip()
+        return Answer("fault", step, culprit.name, statement, cause, *totals)
     if step is not None:
         statement = f"The outputs differ from step {step}, though no single layer is at fault"
         return Answer("fault", step, None, statement, report.output.cause, *totals)

@@ -104,7 +104,7 @@ class SummaryRun:
             item = health.decode(value, snapshot)
             if isinstance(item, health.Start):
                 self._close()
-                self._begin_anew()
+                self._begin_fit(event.step)
             elif item is not None:
                 self._monitor = self._monitor.told(item)
             elif self._open is None:
@@ -118,11 +118,10 @@ class SummaryRun:
             self._series.add(snapshot)
             self._monitor = self._monitor.after(snapshot)
 
-    def _begin_anew(self) -> None:
-        """Another `fit` may have other data and another loss, so it is judged by itself."""
+    def _begin_fit(self, step: int) -> None:
         for each in self._monitor.findings:
             self._earlier.setdefault((each.kind, each.layer), each)
-        self._monitor = Monitor()
+        self._monitor = self._monitor.next_fit(step)
 
 
 class SummaryReader:

@@ -134,10 +134,11 @@ class NanWatch:
             for at, batch in enumerate(kept.batches(), kept.step):
                 if origin := bad_data(batch, "input") or bad_data(batch, "labels"):
                     return _finding(origin, at)
+        harm = harm or "Loss scaling skips step after step"
         if blown_up := self._blow_up(None):
             return Finding("nan_update", None, step, f"{blown_up} {harm} here.", _LOWER_RATE)
         layer, tag = bad_weight(self._model, spoilt[-1]) if spoilt else (None, "")
-        known = f"{harm or 'Loss scaling skips step after step'} at this step. " + (
+        known = f"{harm} at this step. " + (
             f"The last weight that holds any is {tag}." if spoilt else "The weights are finite."
         )
         if is_replayed or failure:

@@ -47,31 +47,38 @@ class _NoLog(SummaryLog):
 class Recorder:
     """Reduces tensors at once, and leaves encoding and writing to the background.
 
-    It keeps the latest step's numbers, so that the health rules can run as training goes.
+    It keeps the latest step's numbers, so that the health rules can run as training goes. They
+    may go on from the `fit` that was recorded `before`.
     """
 
-    def __init__(self, log_dir: Path | None, loss_decay: float) -> None:
+    def __init__(
+        self, log_dir: Path | None, loss_decay: float, before: "Recorder | None" = None
+    ) -> None:
         self.log = _NoLog() if log_dir is None else SummaryLog(log_dir)
         self.averages: dict[str, MovingAverage] = defaultdict(lambda: MovingAverage(loss_decay))
         self._movement = Movement()
-        self._monitor = Monitor()
+        self._monitor: Monitor = Monitor() if before is None else before._monitor
         self._snapshot: Snapshot | None = None
 
     def snapshot(self, step: int) -> Snapshot:
         """What has been logged at this step."""
         if self._snapshot is None:
             self.log.add(step, lambda: [health.start()])
+            self._monitor = self._monitor.next_fit(step)
         if self._snapshot is None or self._snapshot.step != step:
             self._snapshot = Snapshot(step, time.time())
         return self._snapshot
 
     def conclude(self, step: int) -> tuple[Finding, ...]:
         """Run the health rules on a step that is logged in full, and give what is new."""
-        before, self._monitor = self._monitor, self._monitor.after(self.snapshot(step))
+        now = self.snapshot(step)
+        before, self._monitor = self._monitor, self._monitor.after(now)
         return self._monitor.findings[len(before.findings) :]
 
     def report(self, finding: Finding, step: int) -> tuple[Finding, ...]:
         """Store what was found at this step in another way, and give it back if it is new."""
+        if self._snapshot is None:
+            self.snapshot(step)  # The fit begins here.
         before, self._monitor = self._monitor, self._monitor.told(finding)
         if self._monitor is not before:
             self.log.add(step, lambda: [health.finding(finding)])

@@ -51,6 +51,9 @@ def raw_inputs(calls: Mapping[str, Call]) -> list[Slot]:
         if isinstance(call.operation, _NORMALIZING)
         for slot in call.slots("in")
     }
+    for name, call in reversed(list(calls.items())):  # An activation or a pooling may lie between.
+        if name in normalized and not call.children and not getattr(call.operation, "weights", ()):
+            normalized |= {sources[slot].row for slot in call.slots("in")}
     raw: set[str] = set()  # The rows whose outputs no weight has touched.
     found, is_first = [], True
     for name, call in calls.items():

@@ -17,8 +17,9 @@ import pytest
 from keras import layers, ops
 
 import kerasdebug as kd
+from kerasdebug.capture.backend import load_backend
 from kerasdebug.cli.main import main
-from kerasdebug.targets.worker.link import kept_worker
+from kerasdebug.targets.worker.link import Link
 from kerasdebug.targets.worker.process import Process
 from tests import zoo
 from tests.support import BACKEND, ROOT, Block, chain, names, normal, only_on, row, to_numpy
@@ -29,6 +30,17 @@ OTHER = OTHERS[0]
 X, Y = normal(8, 6), normal(8, 2, seed=2)
 
 on_posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
+
+
+@contextlib.contextmanager
+def kept_worker(engine):
+    """Let the comparisons inside share one worker."""
+    user = threading.Event()  # Any object will do.
+    link = Link.join(user, load_backend(), engine)
+    try:
+        yield
+    finally:
+        link.leave(user)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -83,6 +83,19 @@ def test_a_cause_hides_its_effects_but_not_another_cause():
     assert kinds == ["large_updates", "waiting_for_data"]
 
 
+def test_an_early_finding_hides_no_cause_that_comes_much_later():
+    losses = [2, 1, 0.1, 0.1, 14, 14]
+    found = judge(snapshot(100 * n, x, gradients=(0, 0.1, 0.1)) for n, x in enumerate(losses))
+    assert found == [("no_gradient", "a", 0), ("diverging_loss", None, 400)]
+
+
+@pytest.mark.parametrize(("low", "high", "mean", "found"), [(-124, 20, -76, 0), (0, 144, 48, 1)])
+def test_dark_pixels_less_their_mean_count_as_scaled(low, high, mean, found):
+    now = snapshot(0)
+    now.add_tensor("a/layer_inputs", Numbers(100, 0, 0, 0, low, high, mean, 30))
+    assert len(judge([now])) == found
+
+
 def test_a_sign_that_passes_is_no_finding_and_one_that_stays_has_its_first_step():
     steps = range(0, 400, 10)
     assert judge(snapshot(x, dead={"b": float(x < 90)}) for x in steps) == []
@@ -109,6 +122,9 @@ def test_a_warm_up_may_start_with_tiny_updates():
         ([0.01, 3, 2.9, 3.1], []),
         ([1e-7, 1e-9, 1e-5, 1e-4], []),
         ([-1, -5, -20, -100], []),
+        ([2.3, 2.1, 14.5, 14.5], [200]),
+        ([-7, -3e3, -4e4], [100]),
+        ([3, -400, -500, -550], []),
     ],
 )
 def test_a_loss_diverges_only_if_it_goes_on_or_gives_back_what_was_learned(losses, steps):

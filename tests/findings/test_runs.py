@@ -53,8 +53,8 @@ def test_the_stored_measures_agree_with_numpy_and_the_terminal_with_the_log(tmp_
     assert run.table.layers == ["a", "b", "head"]
     assert run.table.highs[1, 0, 0] == pytest.approx(np.sqrt(np.mean(hidden**2)), 1e-4)
 
-    model.fit(X[:512], np.eye(4)[LABELS[:512]], 4, verbose=0, callbacks=[callback])
-    model.fit(X[:3328], np.eye(4)[LABELS[:3328]], 16, verbose=0, callbacks=[callback])
+    for _ in range(4):  # No fit is long enough to be judged by itself.
+        model.fit(X[:1600], np.eye(4)[LABELS[:1600]], verbose=0, callbacks=[callback])
     (finding,) = kd.findings(tmp_path)
-    assert (finding.kind, finding.layer, finding.step) == ("dead_units", "b", 129)
+    assert (finding.kind, finding.layer, finding.step) == ("dead_units", "b", 0)
     assert capsys.readouterr().out == f"kerasdebug: {finding}\n"

@@ -116,6 +116,15 @@ def test_a_bare_callback_checks_mixed_float16_when_training_is_the_reference(tmp
     assert str(kd.read(tmp_path)[0].target) == f"{BACKEND}+cpu+eager+mixed_float16"
 
 
+def test_a_fault_in_a_precision_that_training_does_not_use_says_so(tmp_path):
+    x = normal(8, 6)
+    model = chain(x, layers.Dense(2), OverflowsInFloat16())
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.fit(x, x[:, :2], verbose=0, callbacks=[kd.DiffCallback(tmp_path)])
+    (finding,) = kd.findings(tmp_path)
+    assert finding.message.endswith("float32: this is what mixed_float16 would do to it.")
+
+
 @pytest.mark.parametrize("accumulation", [None, 3])
 def test_a_second_fit_continues_the_count_of_batches(accumulation, tmp_path):
     optimizer = keras.optimizers.SGD(0.01, gradient_accumulation_steps=accumulation)

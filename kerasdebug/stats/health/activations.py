@@ -8,6 +8,7 @@ _FLOAT16_MAX = 65504.0
 _LARGE_INPUT = 20.0
 # Several pretrained networks expect pixels from which only the mean was taken.
 _LARGE_CENTRED_INPUT = 100.0
+_CENTRED_PIXELS = (-128, 160)
 _TINY_INPUT = 0.005
 
 
@@ -18,7 +19,8 @@ def unscaled_inputs(now: Snapshot, past: History) -> Signs | None:
     for row, x in now.inputs.items():
         is_centred = x.low < 0 and abs(x.mean) < x.spread
         is_large = x.rms > (_LARGE_CENTRED_INPUT if is_centred else _LARGE_INPUT)
-        if is_large or 0 < x.peak < _TINY_INPUT:
+        are_centred_pixels = _CENTRED_PIXELS[0] <= x.low < 0 and x.high <= _CENTRED_PIXELS[1]
+        if (is_large and not are_centred_pixels) or 0 < x.peak < _TINY_INPUT:
             signs[row] = Sign(
                 f"The inputs are not scaled: {row} is given values from {x.low:.3g} to "
                 f"{x.high:.3g} (mean {x.mean:.3g}, standard deviation {x.spread:.3g}).",

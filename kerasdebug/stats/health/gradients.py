@@ -67,6 +67,8 @@ def no_gradient(now: Snapshot, past: History) -> Signs | None:
     is_met = now.loss == 0 or past.has_learned(now)
     if (len(silent) == len(tags) and is_met) or now.scalars.get("learning_rate") == 0:
         return {}
+    # Sequences of one step leave a recurrent kernel idle, and do no harm.
+    silent = [x for x in silent if x.replace("recurrent_kernel", "kernel") in silent]
     signs: dict[str | None, Sign] = {}
     for tag in reversed(_in_order(now, silent)):
         # A branch that only some batches take has moved between the logged steps.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from kerasdebug.stats.findings import Finding
 from kerasdebug.stats.health.history import History, Sign, Signs
 from kerasdebug.stats.health.progress import is_lost
-from kerasdebug.stats.health.rules import FIRST_NAN, NAN_KINDS, RULES, Rule
+from kerasdebug.stats.health.rules import FIRST_NAN, NAN_KINDS, PATIENCE, RULES, Rule
 from kerasdebug.stats.snapshot import Snapshot
 from kerasdebug.text import count
 
@@ -22,6 +22,13 @@ class Monitor:
     findings: tuple[Finding, ...] = ()
     history: History = field(default_factory=History)
     suspicions: Mapping[str, Signs] = field(default_factory=dict)
+    fit_began: int | None = None
+
+    def next_fit(self, step: int) -> "Monitor":
+        """Another `fit` may have other data, but one too short to be judged is part of a loop."""
+        last = self.history.last_step
+        is_loop = self.fit_began is not None and last - self.fit_began < PATIENCE and last < step
+        return replace(self if is_loop else Monitor(), fit_began=step)
 
     def told(self, finding: Finding) -> "Monitor":
         """Take in what was found in another way. Only the first NaN counts."""
@@ -33,7 +40,7 @@ class Monitor:
         if not now.has_parts and not now.losses("raw"):  # A user's own scalar, by any count.
             return self
         if now.step < self.history.last_step:  # A checkpoint was restored.
-            return Monitor(self.findings).after(now)
+            return Monitor(self.findings, fit_began=now.step).after(now)
         if is_lost(now):
             places = FIRST_NAN.look(now, self.history) or {}
             return self.told(_finding(FIRST_NAN, places, now.step))
@@ -53,16 +60,18 @@ class Monitor:
                 for layer, sign in signs.items()
                 if sign.is_enough and now.step - (firsts[layer].since or 0) >= rule.patience
             }
-            if ripe and not monitor._explains(rule.kind, suspicions):
-                monitor = monitor.told(_finding(rule, ripe, now.step))
-        return Monitor(monitor.findings, self.history.after(now), suspicions)
+            if ripe and not monitor._explains(found := _finding(rule, ripe, now.step), suspicions):
+                monitor = monitor.told(found)
+        return replace(monitor, history=self.history.after(now), suspicions=suspicions)
 
-    def _explains(self, kind: str, suspicions: Mapping[str, Signs]) -> bool:
+    def _explains(self, new: Finding, suspicions: Mapping[str, Signs]) -> bool:
         """Whether this was told, as itself, a cause or an effect, or its cause is about to be."""
-        told = {finding.kind for finding in self.findings}
+        kind, told = new.kind, {finding.kind for finding in self.findings}
         causes = told | {other for other, signs in suspicions.items() if signs}
         is_effect = any(kind in _EFFECTS.get(cause, ()) for cause in causes)
-        return is_effect or kind in told or not told.isdisjoint(_EFFECTS[kind])
+        # What began long before it is no effect of it.
+        recent = {finding.kind for finding in self.findings if finding.step >= new.step - PATIENCE}
+        return is_effect or kind in told or not recent.isdisjoint(_EFFECTS[kind])
 
 
 def _dated(sign: Sign, step: int) -> Sign:

@@ -17,7 +17,9 @@ def diverging_loss(now: Snapshot, past: History) -> Signs | None:
     if loss is None or first is None:
         return None
     start, earlier = max(abs(first), _SMALL_LOSS), past.ongoing.get(None)
-    if 0 < least < first / 10 and loss > max(first / 2, _SMALL_LOSS):
+    has_given_back = least < first / 10 and loss > max(first / 2, _SMALL_LOSS)
+    # A clipped cross-entropy collapses to a ceiling, and grows no further.
+    if least > 0 and (has_given_back or loss > max(5 * least, 2 * start)):
         evidence = f"The loss diverges: it had fallen to {least:.3g}, and is now {loss:.3g}."
         return {None: Sign(evidence, loss)}
     if loss > 5 * start:
@@ -25,6 +27,11 @@ def diverging_loss(now: Snapshot, past: History) -> Signs | None:
         is_enough = loss > 1000 * start or (earlier is not None and loss > 3 * earlier.value)
         evidence = f"The loss diverges: it has grown from {first:.3g} to {loss:.3g}."
         return {None: Sign(evidence, loss, is_enough=is_enough)}
+    if loss < -100 * max(start, 1):
+        evidence = f"The loss falls without end: it has gone from {first:.3g} to {loss:.3g}."
+        return {
+            None: Sign(evidence, loss, is_enough=earlier is not None and loss < 2 * earlier.value)
+        }
     return {}
 
 

@@ -1,15 +1,14 @@
 """This process's side of a worker: what the worker has been sent, and what it must be sent next."""
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import keras
 
-from kerasdebug.capture.backend import Backend, load_backend
+from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Template, Tensor
 from kerasdebug.capture.subject import Subject
 from kerasdebug.targets.local import Setup
@@ -141,14 +140,3 @@ class Link:
             replace(plan, feeds=tokens(plan.feeds), guide={}, pull=pull),
             guide,
         )
-
-
-@contextlib.contextmanager
-def kept_worker(engine: str) -> Iterator[None]:
-    """Let the comparisons inside share one worker, which saves each the seconds of a start."""
-    user = threading.Event()  # Any object will do.
-    link = Link.join(user, load_backend(), engine)
-    try:
-        yield
-    finally:
-        link.leave(user)
