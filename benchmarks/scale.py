@@ -29,8 +29,8 @@ import kerasdebug as kd
 
 MB = 1e6
 BASES = {
-    "layers": {"depth": 100, "batch": 64, "steps": 4, "every": 1},
-    "batch": {"depth": 20, "batch": 2048, "steps": 4, "every": 1},
+    "layers": {"depth": 100, "batch": 64, "steps": 3, "every": 1},
+    "batch": {"depth": 20, "batch": 2048, "steps": 3, "every": 1},
     "run length": {"depth": 4, "batch": 32, "steps": 1000, "every": 50},
 }
 GROWN = {"layers": "depth", "batch": "batch", "run length": "steps"}
@@ -75,7 +75,7 @@ def train(model: Any, batch: Any, steps: int, every: int | None, marks: Marks) -
     before = status("VmRSS")
     with tempfile.TemporaryDirectory() as logs, contextlib.redirect_stdout(io.StringIO()):
         ours = every and [
-            kd.DiffCallback(logs, target="eager+mixed_float16", every_steps=every),
+            kd.DiffCallback(logs, every_steps=every),
             kd.SummaryCallback(logs, every_steps=every),
         ]
         batches = (batch for _ in range(steps + 1))
@@ -129,7 +129,7 @@ def sizes() -> None:
 
 
 def long_run() -> None:
-    found = in_own_process(run_stack, depth=4, batch=32, steps=100_000, every=100, marks=10_000)
+    found = in_own_process(run_stack, depth=4, batch=32, steps=100_000, every=200, marks=10_000)
     print("| step | memory | threads | open files |\n| --- | --- | --- | --- |")
     for at, mark in enumerate(found["marks"]):
         counts = f"{mark['threads']} | {mark['files']}"

@@ -9,7 +9,7 @@ from typing import Any
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.distributed.engine import Engine
 from kerasdebug.distributed.team import WorkerFailed
-from kerasdebug.events.writer import write_finding
+from kerasdebug.events.summary_log import write_finding
 from kerasdebug.stats.drift import Sketched, find_drift, sketch
 from kerasdebug.stats.findings import Finding
 from kerasdebug.summaries.models import weights_of

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
 
+from kerasdebug.events import health
 from kerasdebug.events.background import BackgroundJobs
 from kerasdebug.events.folders import claim_folder
 from kerasdebug.events.records import EventFile
 from kerasdebug.events.summaries import Value
+from kerasdebug.stats.findings import Finding
 
 FILE_SUFFIX = ".summaries"
 
@@ -49,3 +51,10 @@ class SummaryLog:
             folder = claim_folder(self._log_dir, "summaries", resume=event.step > 0)
             self._file, self._folder = EventFile(folder, FILE_SUFFIX), folder
         self._file.append(event)
+
+
+def write_finding(log_dir: Path, name: str, finding: Finding, step: int) -> None:
+    """Store a finding that belongs to no one callback, as a run of its own."""
+    event = event_pb2.Event(wall_time=time.time(), step=step)
+    event.summary.value.append(health.finding(finding))
+    EventFile(claim_folder(log_dir, name, resume=False), FILE_SUFFIX).append(event)

@@ -2,21 +2,17 @@
 
 import functools
 import re
-import time
 import zlib
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto import event_pb2
-
 from kerasdebug.diff.records import Side
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
-from kerasdebug.events import format, health, summary_log
+from kerasdebug.events import format
 from kerasdebug.events.folders import claim_folder
 from kerasdebug.events.records import EventFile
 from kerasdebug.events.tensors import FOLDER, TensorStore
-from kerasdebug.stats.findings import Finding
 
 # A header is repeated, so that damage to one copy doesn't cost the checks that rely on it.
 _HEADER_EVERY = 100
@@ -95,13 +91,6 @@ class LazyTimeline:
         if self._writer is None:
             self._writer = self._open(report.target, first_step=step)
         self._writer.write(step, report, closing=closing)
-
-
-def write_finding(log_dir: Path, name: str, finding: Finding, step: int) -> None:
-    """Store a finding that belongs to no one callback, as a run of its own."""
-    event = event_pb2.Event(wall_time=time.time(), step=step)
-    event.summary.value.append(health.finding(finding))
-    EventFile(claim_folder(log_dir, name, resume=False), summary_log.FILE_SUFFIX).append(event)
 
 
 def _slug(target: Side) -> str:
