@@ -12,6 +12,7 @@ from kerasdebug.diff import limits
 from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.records import Metrics
+from kerasdebug.diff.rounding import rounded
 from kerasdebug.targets.protocol import Target
 
 # Measuring noise takes four passes, so it is reused until the error has grown this many times.
@@ -126,17 +127,26 @@ class OutputJudge:
 
         centre = expected if self._probe is passes.reference else run(lambda values: values)
 
-        def limits_under(size: float | None) -> dict[Slot, float]:
-            noises = measure_noise(run, centre, fmt, limits.OUTPUT_JITTERS, size)
+        def jitter(size: float | None) -> dict[Slot, Array]:
+            return measure_noise(run, centre, fmt, limits.OUTPUT_JITTERS, size)
+
+        def rounding() -> dict[Slot, Array]:
+            def run_rounded(_: object) -> dict[Slot, Array]:
+                return run(lambda values: rounded(values, [fmt.name]))
+
+            return measure_noise(run_rounded, centre, fmt, 1, fmt.step)
+
+        def limits_under(noises: Mapping[Slot, Array]) -> dict[Slot, float]:
             return {
                 s: measure(expected[s], expected[s], fmt, noise=x, tolerance=self._tolerance).limit
                 for s, x in noises.items()
             }
 
-        found = limits_under(None)
-        if fmt.is_half and not has_faults and any(measured[s].error > found[s] for s in found):
-            # A tiny jitter flips no decision, such as a threshold's, and real rounding does.
-            found = {s: max(found[s], limit) for s, limit in limits_under(fmt.step).items()}
+        found = limits_under(jitter(None))
+        # A tiny jitter flips no decision, such as a threshold's. A large one may miss a rare flip.
+        for coarser in (lambda: jitter(fmt.step), rounding):
+            if fmt.is_half and not has_faults and any(measured[s].error > found[s] for s in found):
+                found = {s: max(found[s], limit) for s, limit in limits_under(coarser()).items()}
         self._noise |= {slot: _Noise(limit, measured[slot].error) for slot, limit in found.items()}
 
 
