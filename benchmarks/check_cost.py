@@ -21,11 +21,14 @@ import numpy as np
 from keras import layers
 
 import kerasdebug as kd
+from kerasdebug.capture.backend import load_backend
 
 BACKEND = keras.backend.backend()
 CHECKS = 5
 PHASES = ["forward", "gradients"]
 RNG = np.random.default_rng(0)
+# Other jobs on the machine hardly move CPU time, but it misses what an accelerator does.
+now = time.process_time if load_backend().devices()[0] == "cpu:0" else time.perf_counter
 
 
 def mobilenet() -> tuple[Any, Any]:
@@ -62,18 +65,16 @@ MODELS = {build.__name__: build for build in (mobilenet, transformer, lstm, dens
 def median_time(run: Callable[[], Any]) -> float:
     times = []
     for _ in range(CHECKS):
-        start = time.perf_counter()
+        start = now()
         keras.ops.convert_to_numpy(run())
-        times.append(time.perf_counter() - start)
+        times.append(now() - start)
     return statistics.median(times[1:])
 
 
 def step_time(model: Any, x: Any, execution: str) -> float:
     marks: list[float] = []
     timer = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda _, logs: marks.append(
-            0 * float(logs["loss"]) + time.perf_counter()
-        )
+        on_train_batch_end=lambda _, logs: marks.append(0 * float(logs["loss"]) + now())
     )
     options = {"run_eagerly": execution == "eager", "jit_compile": execution == "xla"}
     model.compile(keras.optimizers.SGD(1e-4), "mse", **options)
@@ -116,14 +117,14 @@ class TimedDiff(kd.DiffCallback):
     """Times each check, and counts the passes that it traces."""
 
     def _look(self, step: int, moment: Any) -> None:
-        compile_pass = self._backend.compile
-        self._backend.compile = lambda *args: self.traces.append(step) or compile_pass(*args)
-        start = time.perf_counter()
+        compile_pass = load_backend().compile
+        load_backend().compile = lambda *args: self.traces.append(step) or compile_pass(*args)
+        start = now()
         try:
             super()._look(step, moment)
         finally:
-            del self._backend.compile
-        self.times.append(time.perf_counter() - start)
+            del load_backend().compile
+        self.times.append(now() - start)
 
 
 def check_time(
@@ -156,12 +157,12 @@ def quiet_step_cost() -> float:
                 for each in running.callbacks
                 if each is not self
             ]
-            start = time.perf_counter()
+            start = now()
             for batch in range(1, steps + 1):
                 for begin, end in hooks:
                     begin(batch, logs)
                     end(batch, logs)
-            costs.append((time.perf_counter() - start) / steps)
+            costs.append((now() - start) / steps)
 
     with tempfile.TemporaryDirectory() as logs, contextlib.redirect_stdout(io.StringIO()):
         ours = kd.DiffCallback(logs, target="mixed_float16", every_secs=3600)
