@@ -133,7 +133,7 @@ def quiet_step_cost(logs: str) -> float:
     model.make_train_function()
     model.train_function = timed(model.train_function, -1)
     callback.on_train_batch_end = timed(callback.on_train_batch_end)
-    with mock.patch.object(Tap, "_wrap", lambda tap, run, at: wrap(tap, timed(run), at)):
+    with mock.patch.object(Tap, "_wrap", lambda tap, run, *rest: wrap(tap, timed(run), *rest)):
         step_times(model, 40, callback)
     return statistics.mean(spent[1:])
 

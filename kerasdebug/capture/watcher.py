@@ -278,7 +278,8 @@ def interceptions(backend: Backend, watcher: Watcher | None = None) -> AbstractC
         *((owner, name, "on_dropout") for owner, name in backend.dropout_functions),
     ]
     if watcher is None:
-        return intercept_all((owner, name, None) for owner, name, *_ in (*routes, *GENERATORS))
+        places = [*((owner, name) for owner, name, _ in routes), *GENERATORS]
+        return intercept_all((owner, name, None) for owner, name in places)
     return intercept_all((owner, name, getattr(watcher, method)) for owner, name, method in routes)
 
 

@@ -144,7 +144,8 @@ class OutputJudge:
 
         found = limits_under(jitter(None))
         # A tiny jitter flips no decision, such as a threshold's. A large one may miss a rare flip.
-        for coarser in (lambda: jitter(fmt.step), rounding):
+        coarse: list[Callable[[], dict[Slot, Array]]] = [lambda: jitter(fmt.step), rounding]
+        for coarser in coarse:
             if fmt.is_half and not has_faults and any(measured[s].error > found[s] for s in found):
                 found = {s: max(found[s], limit) for s, limit in limits_under(coarser()).items()}
         self._noise |= {slot: _Noise(limit, measured[slot].error) for slot, limit in found.items()}
