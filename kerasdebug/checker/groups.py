@@ -33,7 +33,7 @@ class GroupJudge:
     def __init__(self, passes: Passes, probe: Target, tolerance: float) -> None:
         self._passes, self._probe, self._tolerance = passes, probe, tolerance
         self._calls = calls = passes.own.calls
-        self._pushed_out: set[Slot] = set()
+        self._pushed_out: dict[Slot, Grid] = {}
         self.rows = [
             name
             for name in passes.expected.calls
@@ -72,9 +72,8 @@ class GroupJudge:
     def _pair(self, slot: Slot) -> tuple[Array, Array]:
         """Both sides, less the cut where the range fits but earlier errors push values out."""
         expected, actual = self._passes.pair(slot)
-        if slot in self._pushed_out:
-            owner = next(call for call in self._calls.values() if slot in call.grids)
-            expected = np.clip(expected, *owner.grids[slot].ends)
+        if grid := self._pushed_out.get(slot):
+            expected = np.clip(expected, *grid.ends)
         return expected, actual
 
     def _slots(self, name: str) -> list[Slot]:
@@ -141,7 +140,7 @@ class GroupJudge:
             cut = against(np.clip(expected, *grid.ends))
             plain = self._passes.backend.to_numpy(self._passes.plain.values[slot])
             if against(plain, target=np.clip(plain, *grid.ends)).within_limits:
-                self._pushed_out.add(slot)
+                self._pushed_out[slot] = grid
                 return cut
             return replace(found, element_ratio=cut.element_ratio)
         is_decision = expected.dtype.kind in "biu" and expected.shape == actual.shape
