@@ -141,3 +141,21 @@ def test_a_process_whose_store_hangs_exits_and_says_where_its_logs_are(url, s3, 
     [kept] = tmp_path.iterdir()
     assert f"not all logs reached {url} (it is slow, or doesn't answer). See {kept}" in errors
     assert kd.read(kept)[0].report(2).values(0) is not None
+
+
+def test_an_upload_that_the_exit_itself_breaks_is_not_given_as_the_cause(
+    url, s3, monkeypatch, capsys
+):
+    monkeypatch.setenv(WAIT, "0.05")
+    folder = prepare_log_dir(url)
+    s3.answers.clear()
+    write_log(folder, {0: HEALTHY})
+    spool._finish_all()
+    s3.refuses = True
+    with pytest.warns(kd.KerasDebugWarning, match="Access Denied"):  # noqa: PT031
+        s3.answers.set()
+        spool.spool_of(folder)._backlog.wait(60)
+    waiting = spool.spool_of(folder)._backlog
+    spool._close_all()
+    waiting.clear()
+    assert "(it is slow, or doesn't answer)" in capsys.readouterr().err

@@ -50,6 +50,7 @@ class Spool:
         self._count = itertools.count(1)
         self._swept: dict[Path, tuple[int, int]] = {}
         self._may_warn = False
+        self._last_trouble: str | None = None
 
     def probe(self) -> None:
         """Raise if the store refuses a write at once. One that doesn't answer may yet come back."""
@@ -119,11 +120,14 @@ class Spool:
     def finish_for_good(self, seconds: float) -> None:
         """Give the store a last chance, unless it has only just had one."""
         self._backlog.finish(seconds, forgive_after=PROBE_SECS)
+        # From here on Python takes the driver apart, and its errors say nothing about the store.
+        self._last_trouble = self._trouble()
 
     def close(self) -> None:
         """Delete the spool, unless it holds something that the store doesn't."""
         if len(self._backlog):
-            _print(f"not all logs reached {self.name} ({self._trouble()}). See {self.root}")
+            trouble = self._last_trouble or self._trouble()
+            _print(f"not all logs reached {self.name} ({trouble}). See {self.root}")
         else:
             shutil.rmtree(self.root, ignore_errors=True)
 
