@@ -1,7 +1,7 @@
 """The thing under study: a model, the calls to make on it, and its weights at one moment."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,6 +74,14 @@ class Subject:
         weights = {k: state[k] if k in state else backend.read(v) for k, v in variables.items()}
         members = members_of(layers)
         return Subject(model, tuple(entries), inputs, weights, variables, layers, members)
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "Subject":
+        """The same calls, with every input and weight changed."""
+        return replace(
+            self,
+            inputs={slot: change(value) for slot, value in self.inputs.items()},
+            weights={key: change(value) for key, value in self.weights.items()},
+        )
 
     def narrowed(
         self, call: Call, inputs: Mapping[Slot, Tensor], weights: Mapping[int, Tensor]

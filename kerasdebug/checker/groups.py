@@ -18,6 +18,7 @@ from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.quantized import Grid
 from kerasdebug.diff.records import FAULTS
+from kerasdebug.diff.rounding import jittered, jittered_on_grid
 from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
 from kerasdebug.targets.protocol import Target
 
@@ -69,6 +70,33 @@ class GroupJudge:
             for name in self.rows
         }
 
+    @functools.cached_property
+    def _second(self) -> dict[str, dict[Slot, Measurement]]:
+        """With noise, for each slot that fails its first look."""
+        found: dict[str, dict[Slot, Measurement]] = {name: {} for name in self.rows}
+
+        def look_again(rows: Mapping[Slot, str], jitter: Callable[..., Array]) -> None:
+            noise = self._noise(rows, jitter) if rows else {}
+            for slot, name in rows.items():
+                found[name][slot] = self._measure(name, slot, noise.get(slot))
+
+        failed = {
+            slot: name
+            for name, first in self._first.items()
+            for slot, measured in first.items()
+            if not self._passes_tests(name, slot, measured)
+        }
+        look_again(failed, jittered)
+        # A channel may rest on a few small operands, which a shared scale rounds far more coarsely
+        # than the rest. Whether that matters is for `Harm` to say.
+        patchy = {
+            slot: name
+            for slot, name in failed.items()
+            if slot in self._calls[name].grids and found[name][slot].fails_in_places
+        }
+        look_again(patchy, jittered_on_grid)
+        return found
+
     def _pair(self, slot: Slot) -> tuple[Array, Array]:
         """Both sides, less the cut where the range fits but earlier errors push values out."""
         expected, actual = self._passes.pair(slot)
@@ -91,11 +119,7 @@ class GroupJudge:
         if not first:
             cause = "the target has no tensor that stands for it."
             return Outcome(OK if call.children else unchecked(cause))
-        final = {
-            slot: self._measure(name, slot, self._noise.get(slot))
-            for slot in first
-            if not self._passes_tests(name, slot, first[slot])
-        }
+        final = self._second[name]
         failed = {s: found for s, found in final.items() if not self._passes_tests(name, s, found)}
         # A row that only hands on a sublayer's tensor is told by what it computes itself.
         slot = worst_of(failed or {s: first[s] for s in first if s in call.grids} or first)
@@ -151,30 +175,19 @@ class GroupJudge:
             return Measurement(expected.size, error=flipped, limit=limit, rms_ratio=flipped / limit)
         return found
 
-    @functools.cached_property
-    def _noise(self) -> Mapping[Slot, Array]:
-        """In float32, for each slot that fails its first look."""
+    def _noise(self, slots: Collection[Slot], jitter: Callable[..., Array]) -> Mapping[Slot, Array]:
+        """In float32."""
         passes, backend = self._passes, self._passes.backend
-        slots = frozenset(
-            slot
-            for name, first in self._first.items()
-            for slot, measured in first.items()
-            if not self._passes_tests(name, slot, measured)
-        )
 
         def run(change: Callable[[Array], Array]) -> dict[Slot, Array]:
-            subject = passes.subject
-            shaken = replace(
-                subject,
-                inputs={s: backend.changed(value, change) for s, value in subject.inputs.items()},
-                weights={k: backend.changed(value, change) for k, value in subject.weights.items()},
-            )
-            feeds = {s: backend.changed(value, change) for s, value in passes.handed_on.items()}
-            values = self._probe.run(shaken, Plan(slots, feeds)).values
+            shake = functools.partial(backend.changed, change=change)
+            feeds = {slot: shake(value) for slot, value in passes.handed_on.items()}
+            plan = Plan(frozenset(slots), feeds)
+            values = self._probe.run(passes.subject.changed(shake), plan).values
             return {slot: backend.to_numpy(values[slot]) for slot in slots if slot in values}
 
-        centre = run(lambda values: values)
-        return measure_noise(run, centre, limits.FORMATS["float32"], limits.GROUP_JITTERS)
+        centre, float32 = run(lambda values: values), limits.FORMATS["float32"]
+        return measure_noise(run, centre, float32, limits.GROUP_JITTERS, jitter=jitter)
 
     def _is_spoiled(self, name: str) -> bool:
         passes, calls = self._passes, self._passes.expected.calls

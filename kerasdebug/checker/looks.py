@@ -25,6 +25,7 @@ def measure_noise(
     number_format: limits.NumberFormat,
     jitters: int,
     size: float | None = None,
+    jitter: Callable[..., Array] = jittered,
 ) -> dict[Key, Array]:
     """How far each float element moves under jitter, scaled up to the format's step.
 
@@ -34,7 +35,7 @@ def measure_noise(
     size = size or jitter_size("float64" if number_format.name == "float64" else "float32")
     squares = {slot: np.zeros(x.shape) for slot, x in centre.items() if x.dtype.kind == "f"}
     for seed in range(jitters):
-        moved = run(functools.partial(jittered, seed=seed, size=size))
+        moved = run(functools.partial(jitter, seed=seed, size=size))
         for slot, total in squares.items():
             if slot in moved and moved[slot].shape == total.shape:
                 with np.errstate(invalid="ignore", over="ignore"):

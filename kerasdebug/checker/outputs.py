@@ -116,13 +116,8 @@ class OutputJudge:
             def perturb(tensor: Tensor) -> Tensor:
                 return backend.changed(tensor, change)
 
-            shaken = replace(
-                subject,
-                inputs={slot: perturb(value) for slot, value in subject.inputs.items()},
-                weights={key: perturb(value) for key, value in subject.weights.items()},
-            )
             plan = Plan(frozenset(expected), feeds, perturb=perturb)
-            values = self._probe.run(shaken, plan).values
+            values = self._probe.run(subject.changed(perturb), plan).values
             return {slot: backend.to_numpy(values[slot]) for slot in expected}
 
         centre = expected if self._probe is passes.reference else run(lambda values: values)

@@ -43,6 +43,11 @@ class Measurement:
     def within_limits(self) -> bool:
         return not self.nonfinite and self.ratio <= 1
 
+    @property
+    def fails_in_places(self) -> bool:
+        """Whether a channel or an element is off, in a tensor that passes as a whole."""
+        return self.ratio > 1 >= max(self.rms_ratio, self.scale_ratio)
+
 
 def measure(
     reference: Array,

@@ -108,7 +108,7 @@ def beyond_rounding(
     what += (
         f" ({_steps(grid, measured):,.1f} steps)" if grid.step and measured.reference_rms else ""
     )
-    if measured.rms_ratio <= 1 and measured.scale_ratio <= 1:
+    if measured.fails_in_places:
         where = "a channel" if measured.channel_ratio > 1 else "an element"
         what = f"{where} of its output is up to {as_number(measured.max_abs_error)} off"
     what += f", {measured.ratio:,.1f} times the limit for {grid.name}"

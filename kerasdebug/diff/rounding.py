@@ -10,6 +10,7 @@ from kerasdebug.diff.limits import FORMATS
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _MIXER = 0xBF58476D1CE4E5B9
+_MEDIAN_TO_RMS = 1.48  # Of a normal distribution's magnitudes.
 
 
 def rounded(values: Array, dtypes: Iterable[str | None]) -> Array:
@@ -53,3 +54,21 @@ def jittered(values: Array, seed: int, size: float) -> Array:
         factor *= flat
     result: Array = factor.reshape(values.shape)
     return result
+
+
+def jittered_on_grid(values: Array, seed: int, size: float) -> Array:
+    """Likewise, but a matrix's small values move as far as its typical one, as on a shared scale.
+
+    The median decides what is typical, so that an outlier excuses nothing.
+    """
+    moved = jittered(values, seed, size)
+    if values.ndim < 2 or values.dtype.kind != "f":
+        return moved
+    is_moved = (moved != values) & np.isfinite(values)
+    if not is_moved.any():
+        return moved
+    sizes = np.abs(values)
+    typical = _MEDIAN_TO_RMS * np.median(sizes[is_moved])
+    with np.errstate(invalid="ignore"):
+        lifted = values + np.sign(moved - values) * values.dtype.type(size * typical)
+    return np.where(is_moved & (sizes < typical), lifted, moved)

@@ -100,6 +100,28 @@ def test_litert_has_the_layer_that_an_outlier_wrecks_named(word, flaw, culprit):
 
 
 @only_on("tensorflow")
+@pytest.mark.parametrize(("outlier", "faults"), [(None, []), (40.0, ["norm"])])
+def test_a_channel_that_rests_on_one_small_weight_is_excused_but_not_by_an_outlier(outlier, faults):
+    """On a 1 × 1 image only the kernel's centre acts, and the normalization enlarges its error."""
+    x = normal(8, 1, 1, 256)
+    model = chain(
+        x,
+        layers.DepthwiseConv2D(3, padding="same", use_bias=False, name="filter"),
+        layers.BatchNormalization(momentum=0, epsilon=1e-6, name="norm"),
+    )
+    kernel = np.clip(normal(3, 3, 256, 1) / 3, -1, 1)
+    kernel[1, 1] = np.sign(kernel[1, 1]) * 0.4
+    # The centre of channel 0 lies halfway between its third and fourth step.
+    kernel[0, 0, 0], kernel[1, 1, 0] = outlier or 1.0, 0.4 if outlier else 3.5 / 127
+    model.get_layer("filter").set_weights([kernel])
+    model(x, training=True)
+    report = kd.compare(model, x, "litert:dynamic")
+    values = report.values(row(report, "norm").index)
+    assert np.std((values.target - values.reference)[..., 0]) > 0.1
+    assert names(report.faults) == faults
+
+
+@only_on("tensorflow")
 def test_a_concatenation_answers_for_the_scale_that_it_forces_on_a_branch():
     x = keras.Input((64,))
     large = layers.Rescaling(300.0)(layers.Dense(4)(x))
