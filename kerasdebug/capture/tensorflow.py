@@ -152,9 +152,11 @@ class TensorFlow(Backend):
         marked: dict[Slot, Tensor] = {}
 
         def mark(slot: Slot, tensor: Tensor) -> Tensor:
-            marked[slot] = tf.identity(tensor)
-            tape.watch(marked[slot])
-            return marked[slot]
+            marked[slot] = source = tf.identity(tensor)
+            tape.watch(source)
+            # An eager tape never frees a gradient that it returns for two sources, as it would
+            # behind an identity or a sum. A reshape's gradient is a new tensor on the same memory.
+            return tf.reshape(source, source.shape) if tf.executing_eagerly() else source
 
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             # One tensor may arrive at several slots.

@@ -1,5 +1,6 @@
 """A check keeps within its budget, and gets smaller when even that doesn't fit."""
 
+import gc
 import tempfile
 import tracemalloc
 
@@ -71,6 +72,26 @@ def test_the_arrays_of_a_check_do_not_grow_with_the_layers():
 
     peak(1)
     assert peak(40) < peak(10) + 5 * 4 * X.nbytes
+
+
+@pytest.mark.every_backend
+def test_checks_and_logged_steps_leave_no_tensor_behind(tmp_path):
+    kind, alive = type(keras.ops.ones(1)), {}
+
+    def note(step, logs):
+        if step in (2, 5):
+            gc.collect()
+            alive[step] = sum(type(each) is kind for each in gc.get_objects())
+
+    model = chain(X, layers.Dense(64), Block(layers.Dense(64)), layers.Dense(64))
+    model.compile("sgd", "mse")
+    callbacks = [
+        kd.DiffCallback(tmp_path, target="mixed_float16", every_steps=1),
+        kd.SummaryCallback(tmp_path, every_steps=1),
+        keras.callbacks.LambdaCallback(on_train_batch_begin=note),
+    ]
+    model.fit(X[:56], X[:56], batch_size=8, verbose=0, callbacks=callbacks)
+    assert 0 < alive[5] <= alive[2]
 
 
 def fits_only(monkeypatch, examples, only_backward=False):
