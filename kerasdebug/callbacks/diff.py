@@ -209,7 +209,7 @@ class DiffCallback(WatchingCallback):
                 parts = (self._team.names[self._team.rank], report.target.detail)
                 side = replace(report.target, detail=", ".join(filter(None, parts)))
                 report = replace(report, target=side)
-            return Parcel(target, name, report)
+            return Parcel(target, name, report, shortfall=track.fitting.shortfall)
         return Parcel(target, name, failure=failure)
 
     def _store(self, check: Parcel, step: int, closing: bool) -> None:

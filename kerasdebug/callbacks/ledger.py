@@ -6,7 +6,6 @@ from pathlib import Path
 
 from kerasdebug.callbacks import terminal
 from kerasdebug.callbacks.story import Story
-from kerasdebug.callbacks.tracks import SUBSTITUTED
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.diff.verdicts import RAISES
@@ -72,8 +71,8 @@ def warnings_of(check: Parcel, step: int) -> Iterator[tuple[str, str]]:
     if (report := check.report) is None:
         yield f"check {check.target}", check.failure
         return
-    if shortfall := report.note.removesuffix(SUBSTITUTED).strip():
-        yield "smaller", f"Step {step}: {shortfall} Training goes on."
+    if check.shortfall:
+        yield "smaller", f"Step {step}: {check.shortfall} Training goes on."
     for layer in report.unchecked:
         if layer.symptom == RAISES:
             message = f"{layer.name} is unchecked on {report.target}: {layer.cause}"

@@ -20,7 +20,7 @@ from kerasdebug.errors import UsageError
 from kerasdebug.targets.request import Request, training_defaults
 from kerasdebug.targets.second_model import transplant
 
-SUBSTITUTED = "Training runs in float32: this is what mixed_float16 would do to it."
+_SUBSTITUTED = "Training runs in float32: this is what mixed_float16 would do to it."
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Track:
             recipe.training, not target.is_runtime
         )
         self._checker: Checker | None = None
-        self._fitting = FittingBatch()
+        self.fitting = FittingBatch()
 
     @property
     def is_the_reference(self) -> bool:
@@ -86,9 +86,9 @@ class Track:
     def check(self, batch: Any, state: Mapping[int, Tensor]) -> Report:
         with self._engine.apart(self.device):
             batch = first_examples(batch, self._recipe.max_examples)
-            report = self._fitting.check(functools.partial(self._check, state), batch)
+            report = self.fitting.check(functools.partial(self._check, state), batch)
         if self.is_substitute:
-            report = replace(report, note=f"{report.note} {SUBSTITUTED}".strip())
+            report = replace(report, note=f"{report.note} {_SUBSTITUTED}".strip())
         return report
 
     def _check(self, state: Mapping[int, Tensor], batch: Any) -> Report:

@@ -1,14 +1,17 @@
 """The thing under study: a model, the calls to make on it, and its weights at one moment."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import keras
 
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Slot, Template, Tensor
+
+Lookup = Callable[[int], Tensor | None]
 
 _SETTINGS = (bool, int, float, str)
 _CONTAINERS = (list, dict)
@@ -94,10 +97,17 @@ class Subject:
             self,
             entries=(entry,),
             inputs=inputs,
-            weights={**self.weights, **weights},
+            weights=ChainMap(dict(weights), cast(dict[int, Tensor], self.weights)),
             layers=tuple(layers_of(call.operation)),
             is_narrowed=True,
         )
+
+    def own_weights(self) -> Iterable[int]:
+        """The weights of the layers that it calls. Their code may still read any other."""
+        if not self.is_narrowed:
+            return self.weights
+        variables = (v for entry in self.entries for v in getattr(entry.operation, "variables", ()))
+        return [key for key in map(id, variables) if key in self.weights]
 
 
 # Flags that Keras and torch flip as they go.
@@ -134,10 +144,25 @@ def live_values(
     return [(v, state[id(v)] if state else v.value) for v in backend.variables_of(model)]
 
 
+class _Scope(keras.StatelessScope):
+    def __init__(self, others: Lookup) -> None:
+        super().__init__(collect_losses=True)
+        self._others = others
+
+    def get_current_value(self, variable: Any) -> Tensor | None:
+        value = super().get_current_value(variable)
+        return self._others(id(variable)) if value is None else value
+
+
 @contextlib.contextmanager
-def stateless(backend: Backend, values: list[tuple[Any, Tensor]]) -> Iterator[Any]:
-    """Give variables these values, and keep every assignment away from the real ones."""
-    scope = keras.StatelessScope(collect_losses=True)
+def stateless(
+    backend: Backend, values: list[tuple[Any, Tensor]], others: Lookup = lambda key: None
+) -> Iterator[Any]:
+    """Give variables these values, and keep every assignment away from the real ones.
+
+    `others` is asked for the value of any other variable that is read, by its `id`.
+    """
+    scope = _Scope(others)
     # Unlike the constructor, this keeps a value's dtype, and costs next to nothing.
     for update in values:
         scope.add_update(update)

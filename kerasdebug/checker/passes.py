@@ -87,8 +87,11 @@ class Passes:
     def with_masks_and_draws(self, feeds: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
         values = self.expected.values
         masks = {slot.mask: values[slot.mask] for slot in feeds if slot.mask in values}
-        draws = {slot: value for slot, value in values.items() if slot.role == "draw"}
-        return {**feeds, **masks, **draws}
+        return {**feeds, **masks, **self._draws}
+
+    @functools.cached_property
+    def _draws(self) -> dict[Slot, Tensor]:
+        return {slot: value for slot, value in self.plain.values.items() if slot.role == "draw"}
 
     def compared(self, name: str) -> list[Slot]:
         """The slots that a row answers for, as far as the target recorded them."""

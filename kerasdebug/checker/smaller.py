@@ -20,9 +20,14 @@ def first_examples(batch: Any, number: int | None) -> Any:
 
 
 class FittingBatch:
-    """Halves a batch until its check fits, and starts from that size the next time."""
+    """Halves a batch until its check fits, and starts from that size the next time.
+
+    Attributes:
+        shortfall: The last report's `note`, if its check took fewer examples.
+    """
 
     def __init__(self) -> None:
+        self.shortfall = ""
         self._most: int | None = None
 
     def check(self, check: Callable[[Any], Report], batch: Any) -> Report:
@@ -39,10 +44,6 @@ class FittingBatch:
                     raise
             self._most = size // 2
             gc.collect()  # The traceback held the failed pass's tensors.
-        if size == whole:
-            return report
-        note = (
-            f"Memory ran out, so only the first {count(size, 'example')} of {whole:,} could be "
-            "checked."
-        )
-        return replace(report, note=note)
+        part = f"the first {count(size, 'example')} of {whole:,}"
+        self.shortfall = f"Memory ran out, so only {part} could be checked." if size < whole else ""
+        return replace(report, note=self.shortfall) if self.shortfall else report

@@ -21,6 +21,7 @@ class Parcel:
         device: Its name among all the workers' devices.
         report: None if the check failed.
         failure: The warning that this gave.
+        shortfall: How lack of memory made it smaller.
         values: Those of the report that travel with it, by index.
     """
 
@@ -28,6 +29,7 @@ class Parcel:
     device: str
     report: Report | None = None
     failure: str = ""
+    shortfall: str = ""
     values: dict[int, LayerValues] = field(default_factory=dict)
 
     @property

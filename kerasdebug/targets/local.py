@@ -155,6 +155,15 @@ class LocalTarget(Target):
         def place(values: Tensors) -> dict[Any, Tensor]:
             return {key: backend.place(value, device) for key, value in values.items()}
 
+        def weight(key: int) -> Tensor | None:
+            if key not in subject.weights:
+                return None
+            value, dtype = (
+                backend.place(subject.weights[key], device),
+                recast.variable_dtypes.get(key),
+            )
+            return keras.ops.cast(value, dtype) if dtype else value
+
         def watch(weights: Tensors, inputs: Tensors, feeds: Tensors, seeds: Tensors) -> Result:
             watchers = []
 
@@ -163,7 +172,7 @@ class LocalTarget(Target):
                 with (
                     attributes_restored(subject.layers),
                     recast.applied(subject.layers),
-                    stateless(backend, values) as scope,
+                    stateless(backend, values, weight) as scope,
                 ):
                     taps = None
                     if pull and mark:
@@ -181,9 +190,10 @@ class LocalTarget(Target):
             return watchers[0].calls, [watchers[0].values]
 
         with backend.on_device(device), backend.isolated(subject.layers):
-            weights = place(subject.weights)
-            for key in recast.variable_dtypes.keys() & weights.keys():
-                weights[key] = keras.ops.cast(weights[key], recast.variable_dtypes[key])
+            # One row's pass must not cost as much as the model is large. But a trace would keep
+            # for good any value that it is not given.
+            keys = subject.own_weights() if self.is_eager else subject.weights
+            weights = {key: weight(key) for key in keys}
             seeds = place(pull.seeds if pull else {})
             parts = (weights, place(subject.inputs), place(plan.feeds), seeds)
             if self.is_eager:

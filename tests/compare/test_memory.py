@@ -3,6 +3,7 @@
 import gc
 import tempfile
 import tracemalloc
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from keras import layers
 
 import kerasdebug as kd
+from kerasdebug.capture.backend import load_backend
 from kerasdebug.checker import memory
 from kerasdebug.targets.local import LocalTarget
 from tests.support import TRACED, BadGradient, Block, OverflowsInFloat16, chain, normal, only_on
@@ -172,3 +174,38 @@ def test_the_default_budget_is_a_part_of_the_machine():
     assert 10**8 < memory.default_budget() < 10**13
     with pytest.raises(kd.UsageError, match="max_memory=4 must be a whole number, 1000000 or more"):
         kd.DiffCallback(max_memory=4)
+
+
+@pytest.mark.every_backend
+def test_a_row_that_runs_alone_takes_its_own_weights_and_those_that_its_code_reads(
+    monkeypatch, tmp_path
+):
+    class Tied(layers.Layer):
+        def __init__(self, source):
+            super().__init__(name="tied")
+            self.kernel_of = lambda: source.kernel  # Keras doesn't see into a function.
+
+        def call(self, x):
+            product = keras.ops.matmul(x, keras.ops.cast(self.kernel_of(), x.dtype))
+            return OverflowsInFloat16.call(self, product)
+
+    def most_placed(depth):
+        first = layers.Dense(64)
+        model = chain(X, first, *(layers.Dense(64) for _ in range(depth)), Tied(first))
+        model.compile("sgd", "mse")
+        callback = kd.DiffCallback(tmp_path / str(depth), target="eager+mixed_float16")
+        placed.clear()
+        model.fit(X[:8], X[:8], verbose=0, callbacks=[callback])
+        assert kd.read(callback.log_dir)[0].report(0).culprit.name == "tied"
+        return max(placed)
+
+    backend, placed, run = type(load_backend()), [], LocalTarget.run
+
+    def counted(self, subject, plan):
+        with mock.patch.object(backend, "place", autospec=True, side_effect=backend.place) as spy:
+            trace = run(self, subject, plan)
+        placed.extend([spy.call_count] * subject.is_narrowed)
+        return trace
+
+    monkeypatch.setattr(LocalTarget, "run", counted)
+    assert most_placed(1) == most_placed(6)
