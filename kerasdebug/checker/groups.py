@@ -50,7 +50,8 @@ class GroupJudge:
             for name, outcome in found.items()
             if outcome.slot in self._calls[name].grids and outcome.judgement.verdict != "unchecked"
         }
-        found |= Harm(self._passes, self._pair, self._tolerance).weigh(weighed)
+        harm = Harm(self._passes, self._pair, self._tolerance)
+        found |= harm.weigh(weighed, self._coarse_in_places(weighed))
         faults = [name for name, outcome in found.items() if outcome.judgement.verdict in FAULTS]
         first = None
         for name in faults:
@@ -73,29 +74,37 @@ class GroupJudge:
     @functools.cached_property
     def _second(self) -> dict[str, dict[Slot, Measurement]]:
         """With noise, for each slot that fails its first look."""
-        found: dict[str, dict[Slot, Measurement]] = {name: {} for name in self.rows}
+        return self._with_noise({x: self._failed(x, self._first[x]) for x in self.rows}, jittered)
 
-        def look_again(rows: Mapping[Slot, str], jitter: Callable[..., Array]) -> None:
-            noise = self._noise(rows, jitter) if rows else {}
-            for slot, name in rows.items():
-                found[name][slot] = self._measure(name, slot, noise.get(slot))
-
-        failed = {
-            slot: name
-            for name, first in self._first.items()
-            for slot, measured in first.items()
-            if not self._passes_tests(name, slot, measured)
-        }
-        look_again(failed, jittered)
-        # A channel may rest on a few small operands, which a shared scale rounds far more coarsely
-        # than the rest. Whether that matters is for `Harm` to say.
+    def _coarse_in_places(self, outcomes: Mapping[str, Outcome]) -> dict[str, Measurement]:
+        """The rows that are off only in channels or elements whose operands are small beside
+        others on their scale, each with the measurement that allows for this."""
+        failed = {name: self._failed(name, self._second[name]) for name in outcomes}
         patchy = {
-            slot: name
-            for slot, name in failed.items()
-            if slot in self._calls[name].grids and found[name][slot].fails_in_places
+            name: slots
+            for name, slots in failed.items()
+            if slots and all(found.fails_in_places for found in slots.values())
         }
-        look_again(patchy, jittered_on_grid)
-        return found
+        explained = {}
+        for name, again in self._with_noise(patchy, jittered_on_grid).items():
+            slot = outcomes[name].slot
+            if slot in again and not self._failed(name, again):
+                ratios = {x: getattr(again[slot], x) for x in ("channel_ratio", "element_ratio")}
+                explained[name] = replace(patchy[name][slot], **ratios)
+        return explained
+
+    def _failed(self, name: str, measured: Mapping[Slot, Measurement]) -> dict[Slot, Measurement]:
+        return {s: found for s, found in measured.items() if not self._passes_tests(name, s, found)}
+
+    def _with_noise(
+        self, rows: Mapping[str, Collection[Slot]], jitter: Callable[..., Array]
+    ) -> dict[str, dict[Slot, Measurement]]:
+        wanted = [slot for slots in rows.values() for slot in slots]
+        noise = self._noise(wanted, jitter) if wanted else {}
+        return {
+            name: {slot: self._measure(name, slot, noise.get(slot)) for slot in slots}
+            for name, slots in rows.items()
+        }
 
     def _pair(self, slot: Slot) -> tuple[Array, Array]:
         """Both sides, less the cut where the range fits but earlier errors push values out."""
@@ -120,7 +129,7 @@ class GroupJudge:
             cause = "the target has no tensor that stands for it."
             return Outcome(OK if call.children else unchecked(cause))
         final = self._second[name]
-        failed = {s: found for s, found in final.items() if not self._passes_tests(name, s, found)}
+        failed = self._failed(name, final)
         # A row that only hands on a sublayer's tensor is told by what it computes itself.
         slot = worst_of(failed or {s: first[s] for s in first if s in call.grids} or first)
         outcome = Outcome(OK, slot, first[slot], final.get(slot, first[slot]))

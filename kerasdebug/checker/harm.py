@@ -11,9 +11,9 @@ from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Slot
 from kerasdebug.checker.outputs import output_slots
 from kerasdebug.checker.passes import Passes
-from kerasdebug.checker.rows import Outcome
+from kerasdebug.checker.rows import OK, Outcome
 from kerasdebug.diff import limits
-from kerasdebug.diff.measure import relative_error
+from kerasdebug.diff.measure import Measurement, relative_error
 from kerasdebug.diff.quantized import channel_losses, lost_channels, too_coarse
 from kerasdebug.progress import progress
 
@@ -31,8 +31,13 @@ class Harm:
         self._finals = output_slots(passes)
         self._sparing: set[str] = set()  # Rows whose whole error costs the outputs no channel.
 
-    def weigh(self, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
-        """Give quantized rows their harm, and fault those that round away what the outputs need."""
+    def weigh(
+        self, outcomes: Mapping[str, Outcome], excuses: Mapping[str, Measurement]
+    ) -> dict[str, Outcome]:
+        """Give quantized rows their harm, and fault those that round away what the outputs need.
+
+        A faulty row that has one of the `excuses` is cleared with it, if it does no unusual harm.
+        """
 
         def size(name: str) -> tuple[bool, float]:
             outcome = outcomes[name]
@@ -52,11 +57,14 @@ class Harm:
                     self._sparing.add(name)
             found = {}
             for name, outcome in outcomes.items():
-                found[name] = outcome = replace(outcome, harm=harms.get(name, math.nan))
-                if outcome.judgement.verdict == "ok":
-                    others = [harm for row, harm in harms.items() if row != name and harm > 0]
-                    usual = float(np.median(others or [0]))
-                    found[name] = self._loss(name, outcome, usual) or outcome
+                outcome = replace(outcome, harm=harms.get(name, math.nan))
+                others = [harm for row, harm in harms.items() if row != name and harm > 0]
+                usual = float(np.median(others or [0]))
+                slight = self._tolerance * limits.MAX_OWN_ERROR
+                if name in excuses and outcome.harm <= max(slight, limits.HARM_ABOVE_USUAL * usual):
+                    outcome = replace(outcome, judgement=OK, final=excuses[name])
+                is_ok = outcome.judgement.verdict == "ok"
+                found[name] = (is_ok and self._loss(name, outcome, usual)) or outcome
         return found
 
     def _loss(self, name: str, outcome: Outcome, usual: float) -> Outcome | None:

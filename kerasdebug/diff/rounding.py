@@ -10,7 +10,7 @@ from kerasdebug.diff.limits import FORMATS
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _MIXER = 0xBF58476D1CE4E5B9
-_MEDIAN_TO_RMS = 1.48  # Of a normal distribution's magnitudes.
+_RMS_OF_HALF_STEP = 3**-0.5  # Of an error that is spread evenly up to it.
 
 
 def rounded(values: Array, dtypes: Iterable[str | None]) -> Array:
@@ -57,18 +57,15 @@ def jittered(values: Array, seed: int, size: float) -> Array:
 
 
 def jittered_on_grid(values: Array, seed: int, size: float) -> Array:
-    """Likewise, but a matrix's small values move as far as its typical one, as on a shared scale.
-
-    The median decides what is typical, so that an outlier excuses nothing.
-    """
+    """Likewise, but as a scale rounds a matrix: by the largest value in each row or column."""
     moved = jittered(values, seed, size)
-    if values.ndim < 2 or values.dtype.kind != "f":
+    if values.ndim < 2 or values.dtype.kind != "f" or not values.size:
         return moved
-    is_moved = (moved != values) & np.isfinite(values)
-    if not is_moved.any():
-        return moved
-    sizes = np.abs(values)
-    typical = _MEDIAN_TO_RMS * np.median(sizes[is_moved])
+    # A depthwise kernel ends in an axis of one.
+    sizes = np.atleast_1d(np.abs(np.nan_to_num(values, posinf=0, neginf=0)).squeeze())
+    sizes = sizes.reshape(-1, sizes.shape[-1])
+    largest = np.maximum(sizes.max(axis=0), sizes.max(axis=1, keepdims=True))
     with np.errstate(invalid="ignore"):
-        lifted = values + np.sign(moved - values) * values.dtype.type(size * typical)
-    return np.where(is_moved & (sizes < typical), lifted, moved)
+        signs = np.nan_to_num(np.sign(moved - values))
+    steps = largest.reshape(values.shape) * values.dtype.type(size * _RMS_OF_HALF_STEP)
+    return np.asarray(values + signs * steps)

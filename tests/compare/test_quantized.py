@@ -100,8 +100,7 @@ def test_litert_has_the_layer_that_an_outlier_wrecks_named(word, flaw, culprit):
 
 
 @only_on("tensorflow")
-@pytest.mark.parametrize(("outlier", "faults"), [(None, []), (40.0, ["norm"])])
-def test_a_channel_that_rests_on_one_small_weight_is_excused_but_not_by_an_outlier(outlier, faults):
+def test_a_channel_that_rests_on_one_small_weight_is_no_fault():
     """On a 1 × 1 image only the kernel's centre acts, and the normalization enlarges its error."""
     x = normal(8, 1, 1, 256)
     model = chain(
@@ -111,13 +110,27 @@ def test_a_channel_that_rests_on_one_small_weight_is_excused_but_not_by_an_outli
     )
     kernel = np.clip(normal(3, 3, 256, 1) / 3, -1, 1)
     kernel[1, 1] = np.sign(kernel[1, 1]) * 0.4
-    # The centre of channel 0 lies halfway between its third and fourth step.
-    kernel[0, 0, 0], kernel[1, 1, 0] = outlier or 1.0, 0.4 if outlier else 3.5 / 127
+    kernel[0, 0, 0], kernel[1, 1, 0] = 1.0, 3.5 / 127  # Halfway between two steps.
     model.get_layer("filter").set_weights([kernel])
     model(x, training=True)
     report = kd.compare(model, x, "litert:dynamic")
     values = report.values(row(report, "norm").index)
     assert np.std((values.target - values.reference)[..., 0]) > 0.1
+    assert report.ok
+
+
+@pytest.mark.parametrize(("use", "faults"), [(0.3, []), (3, ["wide"])])
+def test_one_channel_that_an_outlier_wipes_out_is_a_fault_if_the_outputs_need_it(use, faults):
+    x = X.copy()
+    x[:, 0] = 0
+    model = chain(x, layers.Dense(2048, name="wide"), layers.Dense(4, name="head"))
+    before, after = (to_numpy(layer.kernel).copy() for layer in model.layers[1:])
+    before[0, 5], after[5] = 100, use * 2048**-0.5
+    for layer, kernel in zip(model.layers[1:], (before, after), strict=True):
+        layer.kernel.assign(kernel)
+    report = kd.compare(model, x, quantized(model, "int8", only="wide"))
+    values = report.values(row(report, "wide").index)
+    assert np.std(values.target[:, 5]) < 0.3 * np.std(values.reference[:, 5])
     assert names(report.faults) == faults
 
 
