@@ -192,19 +192,92 @@ def old_torch_layer_norm_offset() -> Built:
     return stacked(normal(8, 6), *before, norm, L.Dense(8, "tanh"), L.Dense(4))
 
 
+def torch_attention_padding_grad() -> Built:
+    """At padded positions torch gives zeros, but lets a gradient through to the values."""
+    ids = np.random.default_rng(1).integers(1, 9, (4, 5), "int32")
+    ids[1:, 3:] = 0
+
+    def wire(inputs: Any) -> Any:
+        hidden = L.Dense(8)(L.Embedding(9, 8, mask_zero=True)(inputs))
+        return L.Dense(4)(L.MultiHeadAttention(2, 4, name="culprit")(hidden, hidden))
+
+    return wired(ids, wire)
+
+
+def jax_selu_zero_grad() -> Built:
+    """At zero, TensorFlow takes SELU's right slope and JAX its left."""
+    selu = L.Activation("selu", name="culprit")
+    return stacked(padded(8, 6), L.Dense(8), selu, L.Dense(8, "tanh"), L.Dense(4))
+
+
+def bf16_long_average() -> Built:
+    """A pool of 1,024 values is added up in 16 bits."""
+    pool = L.AveragePooling2D(32, name="culprit")
+    before = L.Dense(8, "relu")
+    return stacked(normal(2, 32, 32, 3), before, pool, L.Flatten(), L.Dense(4))
+
+
+def f16_large_variance() -> Built:
+    """The stored variance doesn't fit."""
+    norm = L.Normalization(mean=0.0, variance=400.0**2, name="culprit")
+    return stacked(normal(8, 6, scale=400), L.Dense(8), norm, L.Dense(4))
+
+
+def bf16_years() -> Built:
+    """Near 2,000, bfloat16's steps of 8 are most of a feature's spread."""
+    norm = L.Normalization(mean=2000.0, variance=12.0**2, name="culprit")
+    return stacked(normal(64, 6, scale=12) + 2000, norm, L.Dense(8, "tanh"), L.Dense(4))
+
+
+def litert_unit_norm_short() -> Built:
+    """The fused kernel has an epsilon of its own."""
+    return unit_norm(1e-7, 8, "tanh")
+
+
+def int8_causal_mask() -> Built:
+    """The mask's constant shares a scale with the scores, and leaves nothing of them."""
+
+    def wire(inputs: Any) -> Any:
+        hidden, attention = L.Dense(8)(inputs), L.MultiHeadAttention(2, 4, name="culprit")
+        return L.Dense(4)(attention(hidden, hidden, use_causal_mask=True))
+
+    return wired(normal(4, 6, 5, scale=0.5), wire)
+
+
+def int8_log_of_power() -> Built:
+    """Small squares round to zero, and their logarithm is far too low."""
+    log = L.Lambda(lambda x: keras.ops.log(x * x + 1e-6), name="culprit")
+    return stacked(normal(32, 6), L.Dense(16), log, L.Dense(8, "relu"), L.Dense(4))
+
+
+def int8_log_of_softmax() -> Built:
+    """Probabilities come in steps of 1/256, which a logarithm can't do with."""
+    log = L.Lambda(lambda x: keras.ops.log(x + 1e-7))
+    return stacked(normal(32, 6, scale=4), L.Dense(8), L.Softmax(name="culprit"), log)
+
+
 CASES = [
     Case(xla_global_max_nan, "xla"),
     Case(f16_unit_norm_grad, "mixed_float16", "backward"),
     Case(f16_unit_norm_overflow, "mixed_float16"),
     Case(f16_attention_overflow, "mixed_float16"),
     Case(bf16_float_token_ids, "mixed_bfloat16"),
+    Case(f16_large_variance, "mixed_float16"),
+    Case(bf16_long_average, "mixed_bfloat16"),
+    Case(bf16_years, "mixed_bfloat16"),
     Case(jax_embedding_out_of_range, "jax", reference="xla"),
     Case(jax_maximum_tie_grad, "jax", "backward"),
     Case(jax_celu_zero_grad, "jax", "backward"),
+    Case(jax_selu_zero_grad, "jax", "backward"),
     Case(torch_bicubic, "torch"),
+    Case(torch_attention_padding_grad, "torch", "backward"),
     Case(old_torch_deconv_same, "torch", until=(3, 11)),
     Case(old_torch_layer_norm_offset, "torch", until=(3, 10)),
     Case(litert_softplus_overflow, "litert"),
+    Case(litert_unit_norm_short, "litert"),
     Case(int8_concat_ranges, "litert:int8"),
+    Case(int8_causal_mask, "litert:int8"),
+    Case(int8_log_of_power, "litert:int8"),
+    Case(int8_log_of_softmax, "litert:int8"),
     Case(onnx_global_max_nan, "onnx"),
 ]

@@ -16,6 +16,7 @@ from kerasdebug.capture.wiring import untangled
 from kerasdebug.checker import sides as setting_up
 from kerasdebug.checker.backward.judge import GradientJudge
 from kerasdebug.checker.groups import GroupJudge
+from kerasdebug.checker.harm import Harm
 from kerasdebug.checker.intervention import Intervention
 from kerasdebug.checker.looks import row_metrics
 from kerasdebug.checker.memory import Memory
@@ -102,6 +103,9 @@ class Checker:
         is_unexplained = output.verdict in FAULTS and not has_faults and not layers
         if is_unexplained and (found := self._intervention.find(passes, output, carried, feeds)):
             outcomes[found[0]] = replace(outcomes[found[0]], judgement=found[1])
+        elif not has_faults:
+            harm = Harm(passes, passes.pair, self._options.tolerance)
+            outcomes |= harm.thrown_off(outcomes, output.carried_error)
         carried_errors = {name: _carried_error(passes, carried, name) for name in outcomes}
         passes.memory.release(carried)
         del carried, untouched

@@ -1,4 +1,4 @@
-"""Finds what each quantized layer's error alone does to the outputs, and which losses matter."""
+"""Finds what a layer's rounding alone does to the outputs, and which losses matter."""
 
 import itertools
 import math
@@ -14,7 +14,14 @@ from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.rows import OK, Outcome
 from kerasdebug.diff import limits
 from kerasdebug.diff.measure import Measurement, relative_error
-from kerasdebug.diff.quantized import channel_losses, lost_channels, too_coarse
+from kerasdebug.diff.quantized import (
+    amplified,
+    channel_losses,
+    lost_channels,
+    lost_inside,
+    too_coarse,
+)
+from kerasdebug.diff.verdicts import Judgement, thrown_off
 from kerasdebug.progress import progress
 
 _ANSWER_STEPS = 4
@@ -30,6 +37,7 @@ class Harm:
         self._passes, self._pair, self._tolerance = passes, pair, tolerance
         self._finals = output_slots(passes)
         self._sparing: set[str] = set()  # Rows whose whole error costs the outputs no channel.
+        self._flipping: set[str] = set()  # Those whose error leaves most examples as they are.
 
     def weigh(
         self, outcomes: Mapping[str, Outcome], excuses: Mapping[str, Measurement]
@@ -55,6 +63,8 @@ class Harm:
                 harms[name] = self._error(outputs)
                 if not self._loses_output_channels(outputs, self._share(name, outcomes[name])):
                     self._sparing.add(name)
+                if self._typical_error(outputs) <= limits.MAX_OWN_ERROR:
+                    self._flipping.add(name)
             found = {}
             for name, outcome in outcomes.items():
                 outcome = replace(outcome, harm=harms.get(name, math.nan))
@@ -63,9 +73,42 @@ class Harm:
                 slight = self._tolerance * limits.MAX_OWN_ERROR
                 if name in excuses and outcome.harm <= max(slight, limits.HARM_ABOVE_USUAL * usual):
                     outcome = replace(outcome, judgement=OK, final=excuses[name])
-                is_ok = outcome.judgement.verdict == "ok"
-                found[name] = (is_ok and self._loss(name, outcome, usual)) or outcome
+                if outcome.judgement.verdict == "ok":
+                    loss = self._loss(name, outcome, usual)
+                    outcome = loss or self._dominance(name, outcome, others) or outcome
+                found[name] = outcome
         return found
+
+    def thrown_off(self, outcomes: Mapping[str, Outcome], total: float) -> dict[str, Outcome]:
+        """Fault the 16-bit row whose rounded operands make up most of the `total` error."""
+        passes, notable = self._passes, self._tolerance * limits.NOTABLE_ROUNDING_SHIFT
+        shifted = (x for x, outcome in outcomes.items() if outcome.judgement.verdict == "ok")
+        shifted = (x for x in shifted if outcomes[x].shift > notable)
+        suspects = [name for name in shifted if not passes.gives_probabilities(name)]
+        for name in suspects[: limits.WEIGHED_LAYERS] if total > notable / 2 else ():
+            outcome = outcomes[name]
+            assert outcome.slot is not None
+            assert outcome.first is not None
+            harm = self._error(self._outputs({outcome.slot: self._change(outcome.slot)}))
+            # Where the error grows on its way, every layer's does.
+            if max(notable, total) / 2 < harm < 2 * outcome.shift:
+                symptom, cause = thrown_off(passes.number_format(name), outcome.shift)
+                judgement = Judgement("precision", symptom, cause)
+                return {name: replace(outcome, judgement=judgement, final=outcome.first)}
+        return {}
+
+    def _dominance(self, name: str, outcome: Outcome, others: list[float]) -> Outcome | None:
+        """Ordinary rounding that alone costs the outputs their signal, where the rest does not."""
+        share, measured = self._share(name, outcome), outcome.first
+        limit = max(share, limits.HARM_ABOVE_USUAL * float(np.median(others or [0])))
+        if name in self._flipping or not outcome.harm > max(limit, math.hypot(*others)):
+            return None
+        assert outcome.slot is not None
+        assert measured is not None
+        grid = self._passes.own.calls[name].grids[outcome.slot]
+        final = replace(measured, limit=measured.error * limit / outcome.harm)
+        final = replace(final, rms_ratio=outcome.harm / limit)
+        return replace(outcome, judgement=amplified(grid, measured, outcome.harm), final=final)
 
     def _loss(self, name: str, outcome: Outcome, usual: float) -> Outcome | None:
         passes, slot, measured = self._passes, outcome.slot, outcome.first
@@ -87,6 +130,11 @@ class Harm:
         def fault(error: float) -> Outcome:
             final = replace(measured, limit=share * measured.error / error, rms_ratio=error / share)
             return replace(outcome, judgement=too_coarse(grid, measured, error), final=final)
+
+        slight = self._tolerance * limits.MAX_OWN_ERROR
+        if grid.wiped_out and measured.error > slight and outcome.harm > slight:
+            final = replace(measured, limit=slight, rms_ratio=measured.error / slight)
+            return replace(outcome, judgement=lost_inside(grid, measured), final=final)
 
         if measured.size >= limits.MIN_ELEMENTS_FOR_SHARES:
             if measured.error > share and outcome.harm > limits.MAX_OWN_ERROR:
@@ -150,7 +198,7 @@ class Harm:
     def _outputs(self, changes: Mapping[Slot, Array]) -> dict[Slot, Array]:
         passes, to_numpy = self._passes, self._passes.backend.to_numpy
         plain = passes.plain.values
-        feeds = {s: to_numpy(plain[s]) + change for s, change in changes.items() if change.any()}
+        feeds = {s: self._moved(s, change) for s, change in changes.items() if change.any()}
         if feeds:
             calls, skipped = passes.plain.calls, self._rows_up_to(feeds)
             known = {slot: plain[slot] for name in skipped for slot in calls[name].slots("out")}
@@ -158,6 +206,12 @@ class Harm:
             plan = Plan(frozenset(self._finals), given, calls, skipped=skipped)
             plain = {**plain, **passes.reference.run(passes.subject, plan).values, **feeds}
         return {slot: to_numpy(plain[slot]) for slot in self._finals}
+
+    def _moved(self, slot: Slot, change: Array) -> Array:
+        """Values that have one sign keep it, as on the target, so that a logarithm stays finite."""
+        plain = self._passes.backend.to_numpy(self._passes.plain.values[slot])
+        is_positive = (plain >= 0).all() and (self._pair(slot)[1] >= 0).all()
+        return np.maximum(plain + change, 0) if is_positive else plain + change
 
     def _rows_up_to(self, changed: Collection[Slot]) -> frozenset[str]:
         """The layers without sublayers that have finished before any change can reach them."""
@@ -173,3 +227,10 @@ class Harm:
         to_numpy, plain = self._passes.backend.to_numpy, self._passes.plain.values
         errors = (relative_error(to_numpy(plain[slot]), x) for slot, x in outputs.items())
         return max(errors, default=math.nan)
+
+    def _typical_error(self, outputs: Mapping[Slot, Array]) -> float:
+        """The median example's. A decision that flips at a near tie leaves it at zero."""
+        to_numpy, plain = self._passes.backend.to_numpy, self._passes.plain.values
+        sides = (np.atleast_1d(to_numpy(plain[slot]), x) for slot, x in outputs.items())
+        errors = ([*map(relative_error, *both)] or [0.0] for both in sides)
+        return max((float(np.median(each)) for each in errors), default=0.0)

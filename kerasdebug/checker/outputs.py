@@ -82,8 +82,8 @@ class OutputJudge:
             for slot, found in measured.items():
                 summed = relative_error(expected[slot], to_numpy(carried.values[slot]))
                 allowed = max(found.limit, limit, 0 if has_faults else _WATCHED_SLACK * summed)
-                ratio = found.error / allowed if 0 < allowed < math.inf else found.rms_ratio
-                measured[slot] = replace(found, limit=allowed, rms_ratio=ratio)
+                if 0 < allowed < math.inf:
+                    measured[slot] = replace(found, limit=allowed, rms_ratio=found.error / allowed)
             fmt = max((limits.QUANTIZED[grid.name] for grid in grids), key=lambda each: each.step)
             return output_metrics(max(measured.values(), key=output_severity), fmt)
 

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from kerasdebug.arrays import Array
+from kerasdebug.capture.backend import is_dense_float
 from kerasdebug.capture.calls import ROOT, Call, Plan, Slot
 from kerasdebug.checker.looks import (
     count_nonfinite,
@@ -40,6 +41,7 @@ class Outcome:
         final: The same at the last look that was taken.
         is_unrepeatable: Whether its output differs between runs, whatever the side.
         harm: The error that a quantized row alone causes in the outputs.
+        shift: How far rounding its inputs and weights alone moves it, where that was measured.
     """
 
     judgement: Judgement
@@ -48,6 +50,7 @@ class Outcome:
     final: Measurement | None = None
     is_unrepeatable: bool = False
     harm: float = math.nan
+    shift: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class RowJudge:
 
         look = self._second_look(name, replay, failed)
         measured = look.measured
-        outcome = Outcome(OK, look.slot, first[look.slot], measured)
+        outcome = Outcome(OK, look.slot, first[look.slot], measured, shift=look.shift)
         if look.shift <= limits.MAX_ROUNDING_SHIFT and is_healthy(measured):
             if measured.limit < 1 or measured.error == 0 or self._is_excused(name, look):
                 return outcome
@@ -248,6 +251,8 @@ class RowJudge:
         exact, narrow = replay.exact, replay.as_rounded_in(trace)
         inputs = [x for slot, x in exact.tensors.items() if narrow.tensors[slot] is not x]
         weights = [w for key, w in exact.weights.items() if narrow.weights[key] is not w]
+        held = vars(call.operation).values()
+        constants = [x for x in held if keras.ops.is_tensor(x) and is_dense_float(x)]
         has_nonfinite = any(map(count_nonfinite, exact.tensors.values()))
         with np.errstate(over="ignore", invalid="ignore"):
             squares = [np.square(x, dtype=np.float64).sum(axis=-1) for x in inputs if x.ndim]
@@ -258,6 +263,7 @@ class RowJudge:
             has_whole_inputs=any(np.array_equal(x, np.rint(x)) for x in inputs),
             largest_input=largest_finite(inputs),
             largest_weight=largest_finite(weights),
+            largest_constant=largest_finite([*map(passes.backend.to_numpy, constants)]),
             largest_output=largest_finite([expected if target_is_coarse else actual]),
             largest_sum_of_squares=largest_finite(squares),
             nonfinite_op=None

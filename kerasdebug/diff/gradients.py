@@ -158,6 +158,9 @@ def judge_gradient(evidence: GradientEvidence) -> Judgement:
     measured, fmt, subject = evidence.measured, evidence.number_format, evidence.subject
     to_float32 = TO_FLOAT32[evidence.row_type]
     next_step = evidence.known_difference or "compare each side with a finite difference"
+    is_tie = evidence.trials.without_ties and not evidence.known_difference
+    if is_tie:
+        next_step = "look for inputs that are exactly equal or zero, such as padding"
     if measured.nonfinite:
         places = count(measured.nonfinite, "place")
         if not evidence.trials.in_float32:
@@ -186,11 +189,9 @@ def judge_gradient(evidence: GradientEvidence) -> Judgement:
         if evidence.trials.with_short_sums:
             why = f"which is too coarse for a sum of {evidence.terms:,} terms"
         return Judgement("precision", symptom, f"{differs} in {fmt.name}, {why}; {to_float32}.")
-    if evidence.trials.without_ties and not evidence.known_difference:
-        cause = (
-            f"{differs}, but only at ties or kinks, where each side picks another slope; look for "
-            "inputs that are exactly equal or zero, such as padding."
-        )
+    if is_tie:
+        where = "only at ties or kinks, where each side picks another slope"
+        cause = f"{differs}, but {where}; {next_step}."
         return Judgement("wrong", "has another gradient at ties or kinks", cause)
     also = ", in float32 too" if fmt.is_half else ""
     cause = f"{differs}, from the same inputs and output gradient{also}; {next_step}."

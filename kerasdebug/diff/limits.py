@@ -53,6 +53,7 @@ GRADIENT_RMS_LIMIT = 8.0
 # As shares of the reference's size.
 MAX_OWN_ERROR = 0.02  # Noise can excuse an unstable formula, but not beyond this.
 MAX_ROUNDING_SHIFT = 0.25  # How far rounding a layer's inputs and weights may move its output.
+NOTABLE_ROUNDING_SHIFT = 0.1  # How far it may, where that makes up most of the outputs' error.
 
 # A few values can all be near zero by chance, so shares say nothing about fewer than this.
 MIN_ELEMENTS_FOR_SHARES = 16

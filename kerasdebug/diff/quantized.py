@@ -26,6 +26,7 @@ class Grid:
         roundings: How many operators round on the way from its inputs.
         inner_step: The largest step of a tensor on that way.
         saturates: Whether such a tensor often stands at the top of its range.
+        wiped_out: The range of values that such a tensor rounds away whole, and its step.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Grid:
     roundings: int = 1
     inner_step: float = 0.0
     saturates: bool = False
+    wiped_out: tuple[float, float] | None = None
 
     def number_format(self, gives_probabilities: bool = False) -> NumberFormat:
         base, growth = limits.QUANTIZED[self.name], math.sqrt(self.roundings)
@@ -83,6 +85,26 @@ def lost_channels(grid: Grid, lost: Array) -> Judgement:
     )
 
 
+def lost_inside(grid: Grid, measured: Measurement) -> Judgement:
+    assert grid.wiped_out is not None
+    span, step = map(as_number, grid.wiped_out)
+    cause = (
+        f"its output is {as_share(measured.error)} off, since inner values that span {span} are "
+        f"rounded to steps of {step}; something far larger shares their scale, such as a mask's "
+        f"constant, so make that smaller, {_KEEP_FLOAT}."
+    )
+    return Judgement("precision", f"loses its inner values in {grid.name}", cause)
+
+
+def amplified(grid: Grid, measured: Measurement, harm: float) -> Judgement:
+    cause = (
+        f"rounding moves its output by only {as_share(measured.error)}, but that alone moves the "
+        f"model's by {as_share(harm)}; later layers need finer values, as a logarithm or a "
+        "division does near zero, so leave it and them unquantized."
+    )
+    return Judgement("precision", f"is too coarse in {grid.name} for what follows", cause)
+
+
 def _why(grid: Grid, what: str, is_last_step: bool) -> str:
     if not is_last_step:
         return f"{what}; centre its inputs and even out their ranges, {_KEEP_FLOAT}."
@@ -97,6 +119,8 @@ def beyond_rounding(
     grid: Grid, measured: Measurement, reference: Array, is_clipped: bool, doubt: str | None
 ) -> Judgement:
     """The difference is more than a well-used grid gives. `doubt` is another possible cause."""
+    if grid.wiped_out:
+        return lost_inside(grid, measured)
     if is_clipped:
         (low, high), least, most = grid.ends, np.nanmin(reference), np.nanmax(reference)
         cause = (

@@ -16,7 +16,7 @@ from kerasdebug.text import count
 RowType = Literal["layer", "operation", "model", "converted"]
 
 RAISES = "raises on the target"
-VOID = "it gives nothing but NaN or Inf, on both sides."
+VOID = "from the same inputs, it gives nothing but NaN or Inf on both sides."
 RANDOM = "it draws random numbers that can't be handed to the other side."
 
 # The three backends' names for operations that overflow, in lower case.
@@ -58,6 +58,7 @@ class Evidence:
         has_whole_inputs: Whether an input is whole numbers that the rounding changes.
         largest_input: The largest finite input that is rounded on its way in.
         largest_weight: Likewise for its weights.
+        largest_constant: Likewise for the tensors that it holds besides.
         largest_output: The reference's largest finite output.
         largest_sum_of_squares: Of its inputs, along their last axis.
         nonfinite_op: The first operation to give NaN or Inf, when the reference has none.
@@ -75,6 +76,7 @@ class Evidence:
     has_whole_inputs: bool = False
     largest_input: float = 0.0
     largest_weight: float = 0.0
+    largest_constant: float = 0.0
     largest_output: float = 0.0
     largest_sum_of_squares: float = 0.0
     nonfinite_op: str | None = None
@@ -137,17 +139,13 @@ def _lost_in_16_bits(evidence: Evidence) -> tuple[str, str]:
         if largest > fmt.largest:
             advice = f"scale them down, or {wider}"
             return overflows, f"its {what} reach {as_number(largest)}, past {the_limit}; {advice}."
-    if evidence.largest_weight > fmt.largest:
-        largest = evidence.largest_weight
-        return overflows, f"its weights reach {as_number(largest)}, past {the_limit}; {to_float32}."
+    held = {"weights": evidence.largest_weight, "constants": evidence.largest_constant}
+    for what, largest in held.items():
+        if largest > fmt.largest:
+            cause = f"its {what} reach {as_number(largest)}, past {the_limit}"
+            return overflows, f"{cause}; {to_float32}."
     if evidence.rounding_shift > limits.MAX_ROUNDING_SHIFT:
-        advice = "keep it and the layers that feed it in float32"
-        if evidence.has_whole_inputs:
-            advice = f"pass whole numbers with an integer dtype, or {advice}"
-        return f"is thrown off by rounding to {fmt.name}", (
-            f"rounding its inputs and weights to {fmt.name} alone moves its output by "
-            f"{as_share(evidence.rounding_shift)}; {advice}."
-        )
+        return thrown_off(fmt, evidence.rounding_shift, evidence.has_whole_inputs)
     if operation := _operation(evidence.nonfinite_op):
         if operation[2:] in ("sum", "square or power") and (
             evidence.largest_sum_of_squares > fmt.largest
@@ -168,6 +166,17 @@ def _lost_in_16_bits(evidence: Evidence) -> tuple[str, str]:
         )
     return f"loses precision in {fmt.name}", (
         f"{_difference(measured)} in {fmt.name}, and agrees in float32; {to_float32}."
+    )
+
+
+def thrown_off(fmt: NumberFormat, shift: float, has_whole_inputs: bool = False) -> tuple[str, str]:
+    """The symptom and the cause."""
+    advice = "keep it and the layers that feed it in float32"
+    if has_whole_inputs:
+        advice = f"pass whole numbers with an integer dtype, or {advice}"
+    return f"is thrown off by rounding to {fmt.name}", (
+        f"rounding its inputs and weights to {fmt.name} alone moves its output by "
+        f"{as_share(shift)}; {advice}."
     )
 
 

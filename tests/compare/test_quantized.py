@@ -165,3 +165,29 @@ def test_values_that_earlier_rounding_pushes_out_of_range_are_not_held_against_a
     report = kd.compare(model, x, "litert:int8")
     assert report.output_error > 0.3
     assert not report.faults
+
+
+@only_on("tensorflow")
+def test_a_word_is_never_told_to_calibrate_on_the_batch_that_it_was_calibrated_on():
+    x = normal(16, 8) * np.float32([30] + [1] * 15)[:, None]
+    model = chain(x, layers.Dense(8), layers.LayerNormalization(name="norm"), layers.Dense(4))
+    report = kd.compare(model, x, "litert:int8")
+    assert names(report.faults) == ["norm"]
+    assert "outlier" in report.culprit.cause
+
+
+def test_an_argmax_that_flips_at_near_ties_accuses_no_quantized_layer():
+    x = normal(64, 64)
+
+    def build():
+        argmax = layers.Lambda(lambda x: keras.ops.argmax(x, -1))
+        model = chain(x, logits := layers.Dense(64, name="logits"), argmax)
+        twins = to_numpy(logits.kernel).copy()
+        twins[:, -1] = twins[:, 0] + normal(64, scale=1e-3)
+        logits.kernel.assign(twins * np.float32([9] + [1] * 62 + [9]))
+        return model
+
+    (second := build()).get_layer("logits").quantize("int8")
+    report = kd.compare(build(), x, second)
+    assert row(report, "logits").harm > 0.3
+    assert not report.faults

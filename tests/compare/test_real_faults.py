@@ -181,3 +181,26 @@ def test_nothing_but_nan_on_both_sides_is_no_pass():
     model.get_layer("dead").bias.assign(np.full(4, np.nan, "float32"))
     report = kd.compare(model, x, "mixed_float16")
     assert (names(report.unchecked), report.ok) == (["dead", "last"], False)
+
+
+def years(dtype=None):
+    x = normal(64, 6, scale=12.0) + 2000
+    norm = layers.Normalization(mean=2000.0, variance=144.0, name="culprit", dtype=dtype)
+    return chain(x, norm, layers.Dense(8, "tanh"), layers.Dense(4)), x
+
+
+def test_rounded_inputs_are_a_fault_below_a_quarter_where_they_make_up_the_outputs_error():
+    assert_really_differs(years, "mixed_bfloat16")
+    report = kd.compare(*years(), "mixed_bfloat16")
+    assert names(report.faults) == ["culprit"]
+    assert 0.1 < report.culprit.own_error < 0.25
+    assert_clears(years, "mixed_bfloat16", dtype="float32")
+
+
+def test_rounded_inputs_that_the_outputs_hardly_use_are_no_fault():
+    model, x = years()
+    model.layers[2].kernel.assign(model.layers[2].kernel / 100)
+    model.layers[2].bias.assign(np.ones(8, "float32"))
+    report = kd.compare(model, x, "mixed_bfloat16")
+    assert report.ok
+    assert row(report, "culprit").own_error > 0.1

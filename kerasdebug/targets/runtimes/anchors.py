@@ -67,6 +67,13 @@ class Anchors:
     def error(self, point: Slot) -> float:
         return self.distance(point, self.views[point])
 
+    def error_within_range(self, point: Slot) -> float:
+        """Less the cut at the ends of its scale, past which an earlier fault may push it."""
+        view = self.views[point]
+        if not (scale := self.graphs.nodes[view.node].scale):
+            return self.error(point)
+        return self.graphs.tensors.distance(view, self.values[point].clip(*scale.ends))
+
     def limit(self, point: Slot) -> float:
         return limits.SAME_TENSOR[self.precision(point)]
 

@@ -102,8 +102,9 @@ def _neighbours(anchors: Anchors, end: Slot, points: list[Slot]) -> Iterator[Tri
 def _confirms(before: Anchors, after: Anchors, pairs: tuple[Pair, ...], end: Slot) -> bool:
     graphs = before.graphs
     try:
-        if after.error(end) <= min(after.limit(end), _CURED * before.error(end)):
-            return True
+        for error in (Anchors.error, Anchors.error_within_range):
+            if error(after, end) <= min(after.limit(end), _CURED * error(before, end)):
+                return True
     except Exception:
         return False  # The layers refuse these values.
     for point, view in after.agreeing:

@@ -12,10 +12,16 @@ from kerasdebug.targets.runtimes.anchors import Anchors
 
 # The share of values at the top of a range beyond which more of them must have been larger.
 _SATURATED = 0.05
+_LEVELS_LEFT = 3  # A tensor with no more has nothing left, such as one for each side of a mask.
 
 
-def converted_calls(calls: Mapping[str, Call], anchors: Anchors) -> dict[str, Call]:
-    """The calls, each with its precision there, or with the row that answers for it."""
+def converted_calls(
+    calls: Mapping[str, Call], anchors: Anchors, is_calibrated: bool
+) -> dict[str, Call]:
+    """The calls, each with its precision there, or with the row that answers for it.
+
+    `is_calibrated` says that the scales come from this very batch, and so are never too narrow.
+    """
     points = anchors.graphs.points
     answers: dict[Slot, str] = {}
     paired: dict[str, list[Slot]] = {name: [] for name in calls}
@@ -31,7 +37,7 @@ def converted_calls(calls: Mapping[str, Call], anchors: Anchors) -> dict[str, Ca
         is_fused = unseen and not paired[name] and not (call.is_graph and call.children)
         precisions = {point: anchors.precision(point) for point in paired[name]}
         grids = {
-            point: _grid(anchors, point, precision)
+            point: _grid(anchors, point, precision, is_calibrated)
             for point, precision in precisions.items()
             if precision in limits.QUANTIZED
         }
@@ -46,7 +52,7 @@ def converted_calls(calls: Mapping[str, Call], anchors: Anchors) -> dict[str, Ca
     return converted
 
 
-def _grid(anchors: Anchors, point: Slot, precision: str) -> Grid:
+def _grid(anchors: Anchors, point: Slot, precision: str, is_calibrated: bool) -> Grid:
     nodes, end = anchors.graphs.nodes, anchors.views[point].node
     rounding = [
         node
@@ -61,6 +67,21 @@ def _grid(anchors: Anchors, point: Slot, precision: str) -> Grid:
     for at in anchors.nodes_before(point):
         if (scale := nodes[at].scale) and at in values and values[at].size:
             share = np.mean(values[at] > scale.ends[1] - scale.step / 2)
-            grid = replace(grid, saturates=grid.saturates or bool(share > _SATURATED))
+            if share > _SATURATED and not is_calibrated:
+                grid = replace(grid, saturates=True)
+            if not grid.wiped_out and (span := _span_wiped_out(anchors, at, scale.step)):
+                grid = replace(grid, wiped_out=(span, scale.step))
     scale = nodes[end].scale
     return replace(grid, step=scale.step, ends=scale.ends) if scale else grid
+
+
+def _span_wiped_out(anchors: Anchors, node: int, step: float) -> float:
+    """The range of a varied tensor that fits in one step of this one, and leaves it flat. Or 0."""
+    values = anchors.graphs.tensors.values
+    for source in filter(values.__contains__, anchors.graphs.nodes[node].sources):
+        given = values[source]
+        if given.dtype.kind == "f" and given.size and (span := float(np.ptp(given))) < step:
+            levels = [len(np.unique(each)) for each in (given, values[node])]
+            if levels[0] >= limits.MIN_ELEMENTS_FOR_SHARES and levels[1] <= _LEVELS_LEFT:
+                return span
+    return 0.0
