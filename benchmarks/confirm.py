@@ -21,22 +21,46 @@ def is_confirmed(
         if layer is None:
             return False
     if target == "litert:int8":
-        return _int8_wrecks(model, x, layer)
+        spoil = _without_scores if "inner values" in fault.symptom else _rounded_output
+        return _wrecks(model, x, spoil(layer))
     return _is_lost_in_16_bits(layer, report.values(fault.index), fault.phase, target, upstream)
 
 
-def _int8_wrecks(model: Any, x: Any, layer: Any) -> bool:
-    """Whether rounding its output alone to 256 levels, in float64, moves the model's by a tenth."""
+def _wrecks(model: Any, x: Any, change: Any) -> bool:
+    """Whether a change moves the outputs by a tenth. A mean of logits means nothing, so it goes."""
+
+    def centred() -> Any:
+        outputs = np.float64(model(x))
+        return outputs - outputs.mean(axis=-1, keepdims=True)
+
+    exact = centred()
+    with change:
+        return bool(np.linalg.norm(centred() - exact) > 0.1 * np.linalg.norm(exact))
+
+
+def _to_256_levels(values: Any) -> Any:
+    exact = np.float64(values)
+    step = (max(exact.max(), 0) - min(exact.min(), 0)) / 255
+    return tf.constant(np.round(exact / step) * step, "float32")
+
+
+def _rounded_output(layer: Any) -> Any:
     call = layer.call
+    return mock.patch.object(layer, "call", lambda *a, **k: _to_256_levels(call(*a, **k)))
 
-    def rounding(*args: Any, **kwargs: Any) -> Any:
-        exact = np.float64(call(*args, **kwargs))
-        step = (max(exact.max(), 0) - min(exact.min(), 0)) / 255
-        return tf.constant(np.round(exact / step) * step, "float32")
 
-    exact = np.float64(model(x))
-    with mock.patch.object(layer, "call", rounding):
-        return bool(np.linalg.norm(np.float64(model(x)) - exact) > 0.1 * np.linalg.norm(exact))
+def _without_scores(layer: Any) -> Any:
+    """Attention whose masked scores alone are rounded."""
+
+    def attend(query: Any, key: Any, value: Any, mask: Any = None, *rest: Any, **more: Any) -> Any:
+        scores = np.einsum("bqhd,bkhd->bhqk", np.float64(query), np.float64(key))
+        scores /= np.sqrt(query.shape[-1])
+        if mask is not None:
+            scores = np.where(np.array(mask)[:, None], scores, -1e9)
+        weights = tf.nn.softmax(_to_256_levels(scores))
+        return tf.einsum("bhqk,bkhd->bqhd", weights, value), weights
+
+    return mock.patch.object(layer, "_compute_attention", attend, create=True)
 
 
 def _is_lost_in_16_bits(layer: Any, values: Any, phase: str, target: str, upstream: Any) -> bool:

@@ -293,8 +293,23 @@ class StopStep(BaseException):
     """Ends a dry run of `train_step`. It is no Exception, so that no user code swallows it."""
 
 
+class Layers(tuple[Any, ...]):
+    """Layers at one moment, which are searched by `held_by` only once for all its passes."""
+
+    @functools.cached_property
+    def held(self) -> dict[tuple[type, ...], list[Any]]:
+        return {}
+
+
 def held_by(layers: Sequence[Any], kinds: tuple[type, ...]) -> list[Any]:
     """Objects of these kinds among the layers' attributes, or in lists and dicts there."""
+    known = layers.held if isinstance(layers, Layers) else {}
+    if kinds not in known:
+        known[kinds] = _search(layers, kinds)
+    return known[kinds]
+
+
+def _search(layers: Sequence[Any], kinds: tuple[type, ...]) -> list[Any]:
     level = [value for layer in layers for value in vars(layer).values()]
     found: dict[int, Any] = {}
     for _ in range(_NESTING):

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import keras
 
-from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.backend import Backend, Layers
 from kerasdebug.capture.calls import Call, Slot, Template, Tensor
 
 Lookup = Callable[[int], Tensor | None]
@@ -72,7 +72,7 @@ class Subject:
                 if (mask := backend.get_mask(tensor)) is not None:
                     inputs[slot.mask] = mask
         owners = [model, *(entry.operation for entry in entries if entry.operation is not model)]
-        layers = tuple({id(x): x for owner in owners for x in layers_of(owner)}.values())
+        layers = Layers({id(x): x for owner in owners for x in layers_of(owner)}.values())
         variables = {id(v): v for owner in owners for v in backend.variables_of(owner)}
         weights = {k: state[k] if k in state else backend.read(v) for k, v in variables.items()}
         members = members_of(layers)

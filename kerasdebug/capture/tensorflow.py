@@ -94,6 +94,9 @@ class TensorFlow(Backend):
             if concrete is None:
                 # From specs, because tracing merges arguments that happen to be one tensor.
                 concrete = traced.get_concrete_function([*map(tf.type_spec_from_value, tensors)])
+            if all(isinstance(tensor, tf.Tensor) for tensor in tensors):
+                # The public call checks each argument's type again, which outlasts a small pass.
+                return list(concrete._call_flat(tensors, concrete.captured_inputs))
             return list(concrete(tensors))
 
         return run

@@ -123,7 +123,7 @@ class Torch(Backend):
     def isolated(self, layers: Sequence[Any]) -> Iterator[None]:
         wrappers = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
         modules = [module for wrapper in wrappers for module in wrapper.modules()]
-        held = held_by([*layers, *modules], (torch.Tensor,))
+        held = [*held_by(layers, (torch.Tensor,)), *held_by(modules, (torch.Tensor,))]
         buffers = [x for x in held if not isinstance(x, torch.nn.Parameter) and not x.is_meta]
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch.no_grad())
