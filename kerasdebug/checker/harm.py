@@ -99,9 +99,9 @@ class Harm:
 
     def _dominance(self, name: str, outcome: Outcome, others: list[float]) -> Outcome | None:
         """Ordinary rounding that alone costs the outputs their signal, where the rest does not."""
-        share, measured = self._share(name, outcome), outcome.first
-        limit = max(share, limits.HARM_ABOVE_USUAL * float(np.median(others or [0])))
-        if name in self._flipping or not outcome.harm > max(limit, math.hypot(*others)):
+        limit, measured = self._share(name, outcome), outcome.first
+        is_alone = math.hypot(*others) <= self._tolerance * limits.HARM_OF_LOST_PART
+        if name in self._flipping or not (outcome.harm > limit and is_alone):
             return None
         assert outcome.slot is not None
         assert measured is not None

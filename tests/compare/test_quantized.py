@@ -176,6 +176,22 @@ def test_a_word_is_never_told_to_calibrate_on_the_batch_that_it_was_calibrated_o
     assert "outlier" in report.culprit.cause
 
 
+def test_the_worst_layer_of_a_model_that_amplifies_all_rounding_is_not_accused():
+    def build():
+        stack = [layers.Dense(64, keras.ops.sin) for _ in range(4)]
+        model = chain(X, *stack)
+        for layer in stack[1:]:
+            layer.kernel.assign(layer.kernel * 6)
+        return model
+
+    with mock.patch("gc.collect"):
+        (second := build()).quantize("int8")
+    report = kd.compare(build(), X, second)
+    first, *others = (layer.harm for layer in report.by_harm)
+    assert first > max(0.3, np.linalg.norm(others))
+    assert not report.faults
+
+
 def test_an_argmax_that_flips_at_near_ties_accuses_no_quantized_layer():
     x = normal(64, 64)
 
