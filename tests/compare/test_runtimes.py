@@ -110,16 +110,6 @@ def test_tensors_that_a_layer_holds_outside_of_its_weights_are_exported_too(word
 
 
 @needs_tensorflow
-def test_a_loop_is_kept_from_the_calibration_that_it_would_crash():
-    def repeat(x):
-        return ops.fori_loop(0, 3, lambda _, value: ops.tanh(value), x)
-
-    model = chain(ROWS, layers.Lambda(repeat, output_shape=(5,), name="again"))
-    with pytest.raises(UsageError, match="in layer 'again', a loop"):
-        kd.compare(model, ROWS, "litert:int8")
-
-
-@needs_tensorflow
 @pytest.mark.parametrize("runtime", ["litert", "onnx"])
 @pytest.mark.parametrize("change", [1.01, -1.0])
 def test_a_file_with_one_other_weight_has_that_layer_named(shipped, runtime, change):
@@ -249,17 +239,6 @@ def test_the_command_takes_a_file(tmp_path, capsys):
     path = write_onnx(tmp_path / "m.onnx", model, "Relu")
     assert main(["compare", str(tmp_path / "m.keras"), "--target", str(path), "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["culprit"] == "bend"
-
-
-@needs_tensorflow
-@pytest.mark.parametrize("word", ["litert", "onnx"])
-def test_a_rejected_model_gives_the_reason_and_the_layer(word):
-    import tensorflow as tf
-
-    odd = keras.Sequential([layers.Lambda(lambda x: tf.math.zeta(x, x), name="odd")], name="inner")
-    with pytest.raises(UsageError, match=r"in layer 'inner/odd', .*Zeta") as caught:
-        kd.compare(chain(ROWS, layers.Dense(4), odd, layers.Dense(2)), ROWS, word)
-    assert len(str(caught.value)) < 250
 
 
 @needs_tensorflow

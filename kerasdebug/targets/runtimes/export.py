@@ -1,6 +1,5 @@
 """Converts a subject for a runtime word, from the subject's weights, and leaves the model alone."""
 
-import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,10 +10,10 @@ import keras
 
 from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend
-from kerasdebug.capture.calls import Call, Plan, Slot, Tensor
+from kerasdebug.capture.calls import Plan, Slot, Tensor
 from kerasdebug.capture.intercept import borrow
 from kerasdebug.capture.subject import Subject
-from kerasdebug.errors import UsageError, brief
+from kerasdebug.errors import UsageError
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.targets.protocol import Target
 
@@ -27,12 +26,6 @@ _EXPORTERS = {
     ("torch", "litert"): ("litert_torch", "litert-torch"),
 }
 _CALIBRATED = "litert:int8"
-_REASONS = (
-    r"No Op registered for \w+",
-    r"'tf\.\w+' op [^\n]+",
-    r"error: (?:loc\(.*?\): )?([^\n]+)",
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : ([^\n]+)",
-)
 
 
 def require_exporter(backend: Backend, word: str) -> None:
@@ -60,6 +53,7 @@ def export(
     word: str,
     inputs: Mapping[Slot, Array],
     outputs: Sequence[Slot],
+    plan: Plan | None = None,
 ) -> bytes:
     """The model for this batch's shapes. `litert:int8` is calibrated on the batch.
 
@@ -71,8 +65,11 @@ def export(
     def serve(*tensors: Tensor) -> list[Tensor]:
         given = {**others, **dict(zip(inputs, tensors, strict=True))}
         frozen = replace(subject, inputs=given, weights=constants)
-        values = probe.run(frozen, Plan(frozenset(outputs))).values
-        return [values[slot] for slot in outputs]
+        trace = probe.run(frozen, plan or Plan(frozenset(outputs)))
+        if plan and plan.guide.keys() - plan.skipped - trace.calls.keys():
+            errors = (call.error for call in trace.calls.values() if call.error)
+            raise ValueError(f"error: {next(errors, 'it calls other layers when it is traced')}")
+        return [trace.values[slot] for slot in outputs]
 
     convert = _with_tensorflow if backend.name == "tensorflow" else _with_keras
     loops = [layer for layer in subject.layers if isinstance(layer, keras.layers.RNN)]
@@ -131,19 +128,3 @@ def _with_keras(serve: Function, batch: list[Array], word: str) -> bytes:
         path = Path(folder, "model.onnx" if word == "onnx" else "model.tflite")
         model.export(str(path), format=word, verbose=False, input_signature=signature)
         return path.read_bytes()
-
-
-def refusal(error: Exception, calls: Mapping[str, Call]) -> str:
-    """A converter's or a runtime's reason in a few words, with the layer that its text names."""
-    text = str(error)
-    found = next(filter(None, (re.search(pattern, text) for pattern in _REASONS)), None)
-    reason = found[found.lastindex or 0][:200].rstrip(" .") if found else brief(error)
-    # Operations are named by the path of their layer.
-    mentions = [
-        (mention.start(), -len(name), name)
-        for name in filter(None, calls)
-        if (mention := re.search(rf"(?<![\w.-]){re.escape(name)}(_\d+)?/", text))
-    ]
-    if "op is neither" in reason or "No Op registered" in reason:
-        reason += ". The runtime lacks this operation: write the layer with others"
-    return f"in layer {min(mentions)[2]!r}, {reason}" if mentions else reason

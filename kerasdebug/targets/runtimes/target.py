@@ -1,7 +1,8 @@
 """A runtime word or a converted model's file, as one side of a comparison."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,20 @@ from kerasdebug.capture.calls import Call, Plan, Slot, Trace
 from kerasdebug.capture.structure import structure_of
 from kerasdebug.capture.subject import Subject
 from kerasdebug.diff.records import Side
-from kerasdebug.errors import UsageError
+from kerasdebug.errors import UsageError, is_out_of_memory
 from kerasdebug.progress import progress
 from kerasdebug.targets.hardware import processor_name
 from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.runtimes import litert, onnx
 from kerasdebug.targets.runtimes.anchors import Anchors, Graphs
-from kerasdebug.targets.runtimes.export import export, refusal, require_exporter
+from kerasdebug.targets.runtimes.export import export, require_exporter
 from kerasdebug.targets.runtimes.likeness import Tensors, View, arranged
 from kerasdebug.targets.runtimes.matching import match
 from kerasdebug.targets.runtimes.points import Points
 from kerasdebug.targets.runtimes.ports import arrangements, pair_outputs, run_batch
 from kerasdebug.targets.runtimes.program import Program, coarsest
 from kerasdebug.targets.runtimes.quiet import quiet
+from kerasdebug.targets.runtimes.rejection import located_reason, reason
 from kerasdebug.targets.runtimes.rows import converted_calls
 from kerasdebug.targets.words import RUNTIMES
 from kerasdebug.version import __version__
@@ -73,7 +75,7 @@ class RuntimeTarget(Target):
         except UsageError as error:
             raise UsageError(f"target={engine!r} can't be used: {error}") from error
         if self._file is not None:
-            with self._explained(f"{_TITLES[self._runtime]} doesn't load {engine}", {}):
+            with self._explained(f"{_TITLES[self._runtime]} doesn't load {engine}"):
                 self._program = self._load(engine if self._runtime == "onnx" else self._file)
 
     @property
@@ -138,20 +140,29 @@ class RuntimeTarget(Target):
         finals = [slot for entry in subject.entries for slot in calls[entry.name].slots("out")]
         expected = [backend.to_numpy(trace.values[slot]) for slot in finals]
         title, name = _TITLES[self._runtime], subject.model.name
+        explain: Callable[[Exception], str] = reason
+        convert = functools.partial(export, backend, self._probe, subject, self._engine, batch)
+
+        def attempt(plan: Plan) -> None:
+            part = self._load(convert(sorted(plan.record or ()), plan))
+            run_batch(part, arrangements(part, names, list(batch.values()))[0])
+
         if self._file is None:
+            names, what = [f"input_{at}" for at in range(len(batch))], f"the converted {name!r}"
+            explain = functools.partial(located_reason, trace=trace, attempt=attempt)
             with progress(f"exporting to {self._engine}"):
-                with self._explained(f"{name!r} doesn't convert to {self._engine}", calls):
-                    content = export(backend, self._probe, subject, self._engine, batch, finals)
-                with self._explained(f"{title} doesn't load the converted {name!r}", calls):
+                with self._explained(f"{name!r} doesn't convert to {self._engine}", explain):
+                    content = convert(finals)
+                with self._explained(f"{title} doesn't load {what}", explain):
                     self._program = self._load(content)
-            names = [f"input_{at}" for at in range(len(batch))]
         else:
             names = [node.name for node in structure_of(trace).nodes if node.is_input]
-        program, what = self._program, self._file or f"the converted {name!r}"
+            what = f"{self._file} in place of {name!r}"
+        program = self._program
         assert program is not None
 
         with progress(f"matching layers with {self._runtime} tensors") as show:
-            with self._explained(f"{title} can't run {what} in place of {name!r}", calls):
+            with self._explained(f"{title} can't run {what}", explain):
                 ways = arrangements(program, names, list(batch.values()))
                 inputs, untouched, outputs = pair_outputs(program, ways, expected)
                 watched = run_batch(program, inputs, program.visible)
@@ -210,14 +221,17 @@ class RuntimeTarget(Target):
         return onnx.OnnxProgram(content)
 
     @contextlib.contextmanager
-    def _explained(self, failure: str, calls: Mapping[str, Call]) -> Iterator[None]:
+    def _explained(
+        self, failure: str, explain: Callable[[Exception], str] = reason
+    ) -> Iterator[None]:
         try:
             with quiet():
                 yield
         except Exception as error:
-            reason = str(error) if isinstance(error, UsageError) else refusal(error, calls)
+            explain = reason if is_out_of_memory(error) else explain
+            cause = str(error) if isinstance(error, UsageError) else explain(error)
             # The converter's own text runs to pages. It stays within reach as `__context__`.
-            raise UsageError(f"{failure}: {reason}.") from None
+            raise UsageError(f"{failure}: {cause}.") from None
 
 
 def _shape(call: Call, slot: Slot) -> tuple[int, ...]:
