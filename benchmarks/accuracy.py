@@ -48,7 +48,9 @@ def compare_beside_allclose(*args: Any, **kwargs: Any) -> tuple[kd.Report, list[
         return carried_error(passes, carried, name)
 
     with mock.patch.object(checker, "_carried_error", spy):
-        return kd.compare(*args, **kwargs), flagged
+        report = kd.compare(*args, **kwargs)
+    rows = {row.name for row in report.layers}  # The model itself is seldom one.
+    return report, [name for name in flagged if name in rows]
 
 
 def debugger_suspects(model: Any, x: Any, target: str) -> list[str] | None:
