@@ -110,12 +110,8 @@ class _Tally:
         self.first_fault: dict[int, int] = {}
         self.gaps: dict[int, int] = {}
         self.last_gap: dict[int, int] = {}
-        checks = "verdict", 0, len(overview.steps)
-        forward = overview.blocks("forward", *checks)
-        for first, codes in overview.blocks(part, *checks):
+        for first, codes in overview.blocks(part, "verdict", 0, len(overview.steps)):
             faulty, unchecked = codes >= FIRST_FAULT_CODE, codes == VERDICTS.index("unchecked")
-            if part == "backward":  # A row whose forward pass isn't ok is listed for that.
-                unchecked &= next(forward)[1] == VERDICTS.index("ok")
             self.judged = self.judged + (faulty | (codes == VERDICTS.index("ok"))).sum(axis=0)
             for row in map(int, np.flatnonzero(faulty.any(axis=0))):
                 self.faults[row] = self.faults.get(row, 0) + int(faulty[:, row].sum())

@@ -42,16 +42,6 @@ def test_agreement_lists_what_was_ever_unchecked(tmp_path):
     ]
 
 
-def test_a_gradient_is_listed_as_unchecked_only_where_the_forward_pass_is_ok(tmp_path):
-    backward = dict.fromkeys(["dense", "relu", "logits"], "unchecked")
-    reports = {
-        0: report({"dense": "wrong", "relu": "unchecked"}, backward=backward),
-        1: report({"dense": "wrong"}, backward={"dense": "unchecked"}),
-    }
-    gaps = [(gap.name, gap.phase, gap.checks) for gap in answer_for(tmp_path, reports).unchecked]
-    assert gaps == [("relu", "forward", 1), ("logits", "backward", 1)]
-
-
 @pytest.mark.parametrize(
     ("only", "status", "words"),
     [
