@@ -16,13 +16,17 @@ Built = tuple[keras.Model, Any]
 
 @dataclass(frozen=True)
 class Case:
-    """The layer at fault is always named "culprit". `until` is the last Keras that has the bug."""
+    """The layer at fault is always named "culprit". `until` is the last Keras that has the bug.
+
+    Where it depends on the processor, `occurs` tells without kerasdebug whether this one has it.
+    """
 
     build: Callable[[], Built]
     target: str
     phase: str = "forward"
     reference: str | None = None
     until: tuple[int, int] | None = None
+    occurs: Callable[[], bool] = lambda: True
 
     @property
     def name(self) -> str:
@@ -35,7 +39,7 @@ class Case:
     @property
     def is_present(self) -> bool:
         version = tuple(int(part) for part in keras.__version__.split(".")[:2])
-        return self.until is None or version <= self.until
+        return (self.until is None or version <= self.until) and self.occurs()
 
 
 def normal(*shape: int, scale: float = 1.0) -> Any:
@@ -217,6 +221,12 @@ def bf16_long_average() -> Built:
     return stacked(normal(2, 32, 32, 3), before, pool, L.Flatten(), L.Dense(4))
 
 
+def sums_in_16_bits() -> bool:
+    """oneDNN adds up in float32 on a processor that has instructions for bfloat16."""
+    mean = L.AveragePooling2D(32, dtype="mixed_bfloat16")(np.full((2, 32, 32, 8), 0.3))
+    return not np.allclose(np.float32(mean), 0.3, rtol=0.02)
+
+
 def f16_large_variance() -> Built:
     """The stored variance doesn't fit."""
     norm = L.Normalization(mean=0.0, variance=400.0**2, name="culprit")
@@ -263,7 +273,7 @@ CASES = [
     Case(f16_attention_overflow, "mixed_float16"),
     Case(bf16_float_token_ids, "mixed_bfloat16"),
     Case(f16_large_variance, "mixed_float16"),
-    Case(bf16_long_average, "mixed_bfloat16"),
+    Case(bf16_long_average, "mixed_bfloat16", occurs=sums_in_16_bits),
     Case(bf16_years, "mixed_bfloat16"),
     Case(jax_embedding_out_of_range, "jax", reference="xla"),
     Case(jax_maximum_tie_grad, "jax", "backward"),
