@@ -100,6 +100,8 @@ class Checker:
         has_faults = any(outcome.judgement.verdict in FAULTS for outcome in judged)
         harms = [each.harm for each in judged if each.judgement.verdict == "ok" and each.harm > 0]
         output = self._outputs.judge(passes, untouched, carried, feeds, has_faults, harms)
+        if output.verdict in FAULTS and not has_faults and passes.nan_weight:
+            output = Metrics("unchecked", cause=f"{passes.nan_weight} has already turned NaN.")
         is_unexplained = output.verdict in FAULTS and not has_faults and not layers
         if is_unexplained and (found := self._intervention.find(passes, output, carried, feeds)):
             outcomes[found[0]] = replace(outcomes[found[0]], judgement=found[1])

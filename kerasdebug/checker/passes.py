@@ -93,6 +93,14 @@ class Passes:
     def _draws(self) -> dict[Slot, Tensor]:
         return {slot: value for slot, value in self.plain.values.items() if slot.role == "draw"}
 
+    @functools.cached_property
+    def nan_weight(self) -> str | None:
+        """Once training has spoilt one, how each side hands NaN on is an effect, and no cause."""
+        variables, weights = self.subject.variables.values(), self.subject.weights
+        trainable = (v for v in variables if v.trainable and "float" in v.dtype)
+        spoilt = (v for v in trainable if np.isnan(self.backend.to_numpy(weights[id(v)])).any())
+        return next((str(v.path) for v in spoilt), None)
+
     def compared(self, name: str) -> list[Slot]:
         """The slots that a row answers for, as far as the target recorded them."""
         calls = self.expected.calls

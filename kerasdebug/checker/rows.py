@@ -109,6 +109,10 @@ class RowJudge:
     ) -> Outcome:
         passes, replay = self._passes, Replay(self._passes, name)
         slot = worst_of(first)
+        operands = (*replay.exact.tensors.values(), *replay.exact.weights.values())
+        if first[slot].nonfinite and any(map(count_nonfinite, operands)) and passes.nan_weight:
+            cause = f"it is fed NaN or Inf, and {passes.nan_weight} has already turned NaN."
+            return Outcome(unchecked(cause), slot, first[slot], first[slot])
         if (maker := self._spoiled_by(replay)) is not None:
             fmt = passes.number_format(maker).name
             cause = f"it is fed values that {self._label(maker)} has already lost in {fmt}."
