@@ -66,7 +66,7 @@ def dense(name: str, activation: Any = "relu", units: int = 32, **options: Any) 
 def stack(*hidden: Any, shape: Any = (16,), dtype: str = "float32", **head: Any) -> Any:
     hidden = hidden or (dense("a"), dense("b"))
     inputs = keras.Input(shape, dtype=dtype)
-    return keras.Sequential([inputs, *hidden, dense("head", None, 4, **head)], name="model")
+    return keras.Sequential([inputs, *hidden, layers.Dense(4, name="head", **head)], name="model")
 
 
 class Apply(layers.Layer):
@@ -115,6 +115,40 @@ def nan_weight() -> Run:
     return Run(model)
 
 
+def joined(*between: Any) -> Any:
+    """Features, of which the first also picks an embedding."""
+    x = keras.Input((16,))
+    ids = Apply(lambda x: ops.cast(x[:, 0] > x[:, 1], "int32"), "ids")(x)
+    both = layers.Concatenate(name="join")([layers.Embedding(2, 8)(ids), x])
+    for layer in between:
+        both = layer(both)
+    return keras.Model(x, dense("head", None, 4)(dense("a")(both)))
+
+
+def siamese() -> Run:
+    x, tower = keras.Input((16,)), keras.Sequential([dense("a"), dense("b", None)], name="tower")
+    gap = layers.Subtract()([tower(x[:, :8]), tower(x[:, 8:])])
+    return Run(keras.Model(x, dense("head", None, 4)(gap)))
+
+
+def frozen() -> Run:
+    model = stack()
+    model.trainable = False
+    return Run(model)
+
+
+def claims() -> Run:
+    """Most batches have some, and the first has none."""
+    random = np.random.default_rng(1)
+    y = random.lognormal(8, 1, VALUES.shape) * (random.random(VALUES.shape) < 0.01)
+    y[:BATCH] = 0
+    return Run(stack(), loss="mse", y=y.astype("float32"))
+
+
+def known_error(y: Any, out: Any) -> Any:
+    return ops.square(ops.where(ops.isnan(y), 0.0, y) - out) * ops.cast(~ops.isnan(y), "float32")
+
+
 def transformer() -> Run:
     tokens = keras.Input((6,), dtype="int32")
     x = layers.Embedding(20_000, 16)(tokens)
@@ -137,6 +171,11 @@ BROKEN: dict[str, tuple[Callable[[], Run], str, str | None]] = {
     "a NaN in one row of data": (lambda: Run(stack(), x=spoilt(X, np.nan)), "nan_input", None),
     "an Inf in one label": (
         lambda: Run(stack(), loss="mse", y=spoilt(VALUES, np.inf)),
+        "nan_labels",
+        None,
+    ),
+    "one label of 1e12": (
+        lambda: Run(stack(), "sgd", "mse", y=spoilt(VALUES, 1e12)),
         "nan_labels",
         None,
     ),
@@ -198,6 +237,17 @@ BROKEN: dict[str, tuple[Callable[[], Run], str, str | None]] = {
         "n",
     ),
     "pixels from 0 to 255": (lambda: Run(convnet(), x=PIXELS), "unscaled_inputs", "conv"),
+    "prices beside an embedding": (
+        lambda: Run(joined(), x=5000 + 1000 * X),
+        "unscaled_inputs",
+        "join",
+    ),
+    "a sigmoid on labels in the tens": (
+        lambda: Run(stack(activation="sigmoid"), loss="mse", y=20 * VALUES),
+        "unreachable_labels",
+        "head",
+    ),
+    "a model that is frozen whole": (frozen, "no_gradient", None),
     "a loss with the wrong sign in one term": (
         lambda: Run(stack(), loss=lambda y, out: 2 * ops.stop_gradient(e := (y - out) ** 2) - e),
         "diverging_loss",
@@ -277,6 +327,14 @@ HEALTHY: dict[str, Callable[[], Run]] = {
         stack(dense("a", None), layers.ReLU(), layers.BatchNormalization()), x=PIXELS
     ),
     "a transformer with a causal mask": transformer,
+    "prices beside an embedding, normalized together": lambda: Run(
+        joined(layers.BatchNormalization()), x=5000 + 1000 * X
+    ),
+    "a siamese pair, in which a bias cancels": siamese,
+    "rare, huge labels": claims,
+    "missing labels that the loss leaves out": lambda: Run(
+        stack(), loss=known_error, y=np.where(X[:, :4] > 1, np.nan, VALUES)
+    ),
 }
 
 

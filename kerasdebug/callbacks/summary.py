@@ -18,17 +18,22 @@ from kerasdebug.callbacks.waiting import WaitTracker
 from kerasdebug.capture.backend import dtype_of, load_backend
 from kerasdebug.capture.calls import Call, Slot, Tensor
 from kerasdebug.capture.dry_step import loss_terms
-from kerasdebug.capture.entries import build_for_batch
+from kerasdebug.capture.entries import build_for_batch, has_custom_step
 from kerasdebug.checker.options import LayerChoice, LayerFilter
 from kerasdebug.events.graph import encode_graph
 from kerasdebug.stats.findings import Finding
 from kerasdebug.stats.pictures import looks_like_images
 from kerasdebug.summaries import models
 from kerasdebug.summaries.graph import graph_of
+from kerasdebug.summaries.labels import label_measures
 from kerasdebug.summaries.recorder import Recorder, checked_decay
 from kerasdebug.summaries.steps import DrySteps, WholeStep
 
 _EVERY_STEPS = 100
+_ALL_FROZEN = (
+    "The model has no trainable weight, so nothing can learn.",
+    "Set trainable=True on the model and on the layers that should, and compile it again.",
+)
 
 
 class SummaryCallback(WatchingCallback):
@@ -221,8 +226,8 @@ class SummaryCallback(WatchingCallback):
         self._mention_failure()
 
     def _log_step(self, step: int, moment: Moment, whole: WholeStep) -> None:
-        model = self._trainer
-        if not self._has_graph:
+        model, is_first = self._trainer, not self._has_graph
+        if is_first:
             if self._layers:
                 self._layers.require_matches(whole.calls, model.name)
             nodes = graph_of(whole.calls, model.name, functools.partial(self._device, moment))
@@ -232,9 +237,14 @@ class SummaryCallback(WatchingCallback):
                 self._profile.learn(whole.calls)
             self._has_graph = True
         models.log_rows(self._recorder, model, whole.calls, whole.rows, step)
+        if whole.rows.outputs and (found := label_measures(model, whole.calls, moment.batch)):
+            self._recorder.measures(found, step)
         tags = ["learning_rate", *(f"learning_rate/{n}" for n in range(2, len(whole.rates) + 1))]
         self._recorder.scalars(dict(zip(tags, whole.rates, strict=False)), step)
-        if self._gradients:
+        if not model.trainable_weights and not has_custom_step(model):
+            if is_first:
+                self._report(Finding("no_gradient", None, step, *_ALL_FROZEN), step)
+        elif self._gradients:
             self._log_gradients(step, whole)
 
     def _log_gradients(self, step: int, whole: WholeStep) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import math
 import sys
 import textwrap
 from collections.abc import Iterable
@@ -82,7 +83,12 @@ def run(args: argparse.Namespace) -> int:
         }
         print(json.dumps(result))
     elif answers or runs:
-        print("\n\n".join([*(_text(*pair) for pair in answers), *map(_summaries_text, runs)]))
+        blocks = [(line.run, _text(line, answer)) for line, answer in answers]
+        blocks += [(each.run, _summaries_text(each)) for each in runs]
+        # What went wrong first is the likeliest cause of the rest. On a tie, a diff says more.
+        firsts = {finding.run: finding.step for finding in reversed(found)}
+        blocks.sort(key=lambda block: firsts.get(block[0], math.inf))
+        print("\n\n".join(text for _, text in blocks))
     else:
         print(
             f"No checks or summaries in {printable(args.log_dir)}. Train with "

@@ -39,7 +39,7 @@ def readable_log_dir(log_dir: str | os.PathLike[str], *suffixes: str) -> Path:
         root = local_path(log_dir)
         name, exists = str(root), root.is_dir()
     if not exists:
-        raise UsageError(f"{name!r} is not a folder. Give the log_dir of a DiffCallback.")
+        raise UsageError(f"{name!r} is not a folder. Give the log_dir of a callback or a hook.")
     return root
 
 

@@ -107,6 +107,8 @@ class SummaryRun:
                 self._begin_fit(event.step)
             elif item is not None:
                 self._monitor = self._monitor.told(item)
+                # It was printed, even if the monitor takes this fit for part of an earlier one.
+                self._earlier.setdefault((item.kind, item.layer), item)
             elif self._open is None:
                 self._open, self.logged = snapshot, self.logged + 1
                 self.last_step = max(event.step, self.last_step or 0)

@@ -1,6 +1,6 @@
 """Trains the steps on a tape again, without a trace on the model, until one goes wrong."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,9 @@ from kerasdebug.capture.dry_step import DryStep, StepRecord
 from kerasdebug.capture.subject import layers_of
 from kerasdebug.capture.updates import Journal
 from kerasdebug.distributed.engine import Engine
-from kerasdebug.nans.origin import Origin, Scene, bad_weight
+from kerasdebug.nans.data import mended
+from kerasdebug.nans.origin import Origin, bad_weight
+from kerasdebug.nans.scene import Scene
 from kerasdebug.nans.tape import Tape, value_of
 from kerasdebug.summaries.tensors import as_array
 
@@ -54,19 +56,25 @@ class Replay:
         self._advances = tape.is_whole and not is_distributed
         self._dry_step = DryStep(backend, model, _all_slots, True, updates=not is_distributed)
 
-    def run(self) -> Verdict | None:
+    def run(self, change: Callable[[Any], Any] = lambda batch: batch) -> Verdict | None:
+        """Train on each batch as `change` leaves it."""
         journal = Journal(self._backend)
         with journal.undone():
             if self._backend.is_stateful:
                 journal.keep(self._variables.values())
             self._set(self._starting_values())
-            return self._search()
+            return self._search(change)
 
-    def _search(self) -> Verdict | None:
+    def _search(self, change: Callable[[Any], Any]) -> Verdict | None:
         skipping_since = None
-        for step, batch, record in self._steps():
-            scene = Scene(self._backend, self._engine, self._model, batch, self._state, record)
-            origin = scene.before_backward()
+        for step, batch, chance in self._steps():
+            scene = self._scene(batch := change(batch), chance)
+            record, origin = scene.record, scene.before_backward()
+            if origin is not None and origin.kind == "nan_labels":
+                # A loss may leave out missing labels. They are to blame if all is well without.
+                other = self._scene(mended(batch, "labels"), chance)
+                if other.bad_terms or other.bad_gradients:
+                    scene, origin = other, other.before_backward()
             scale = min((float(as_array(x)) for x in record.scales.values()), default=None)
             if origin is None and scene.bad_gradients:
                 skipping_since = step if skipping_since is None else skipping_since
@@ -83,14 +91,17 @@ class Replay:
                 self._set(record.after)
         return None
 
-    def _steps(self) -> Iterator[tuple[int, Any, StepRecord]]:
-        backend, layers = self._backend, layers_of(self._model)
+    def _steps(self) -> Iterator[tuple[int, Any, Any]]:
         for kept in self._tape.calls:
             self._set(kept.rates)
             for step, batch in enumerate(kept.batches(), kept.step):
-                with backend.isolated(layers):
-                    backend.set_chance(kept.chance)
-                    yield step, batch, self._dry_step.run(batch, self._state)
+                with self._backend.isolated(layers_of(self._model)):
+                    yield step, batch, kept.chance
+
+    def _scene(self, batch: Any, chance: Any) -> Scene:
+        self._backend.set_chance(chance)
+        record = self._dry_step.run(batch, self._state)
+        return Scene(self._backend, self._engine, self._model, batch, self._state, record)
 
     def _in_update(self, record: StepRecord) -> Origin | None:
         spoilt = self._tape.spoilt({**self._state, **record.after})

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasdebug.capture.backend import Backend, is_dense_float
+from kerasdebug.capture.backend import Backend, dtype_of, is_dense_float
 from kerasdebug.capture.calls import Call, Plan, Pull, Slot, Tensor
 from kerasdebug.capture.dry_step import StepRecord
 from kerasdebug.capture.entries import subject_of_batch
@@ -17,58 +16,21 @@ from kerasdebug.capture.objective import objective_of_batch
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.backward.edges import edges_of
 from kerasdebug.distributed.engine import Engine
+from kerasdebug.nans.data import bad_data
+from kerasdebug.nans.origin import GUARD_DOMAIN, Origin, Span, forward_advice, loss_advice, word_for
 from kerasdebug.summaries.models import weights_of
 from kerasdebug.summaries.roles import has_kernel, origin_of
 from kerasdebug.summaries.tensors import as_array
 from kerasdebug.targets.local import LocalTarget, Setup
-from kerasdebug.text import count
 
-_CLEAN_DATA = "Drop or fill such values, and check the preprocessing for a division by 0."
-_GUARD_DOMAIN = "Keep each log, division and square root away from 0, as with a small epsilon."
-_FLOAT16 = "If it overflows, give the layer dtype='float32', or use mixed_bfloat16."
-
-
-@dataclass(frozen=True)
-class Origin:
-    """A finding without its step."""
-
-    kind: str
-    layer: str | None
-    evidence: str
-    advice: str
+# Small enough to end any overflow, and still a number in float16.
+_SMALL_GRADIENT = 2.0**-10
 
 
 def is_bad(tensor: Any) -> bool:
     """Whether this is a dense float tensor that holds NaN or Inf."""
     is_float = hasattr(tensor, "dtype") and is_dense_float(tensor)
     return is_float and not np.isfinite(as_array(tensor)).all()
-
-
-def bad_data(batch: Any, part: str) -> Origin | None:
-    """Look at the "input", or else at the labels and the sample weights."""
-    parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-    named = list(zip(("input", "labels", "sample weights"), parts, strict=False))
-    for name, nest in named[:1] if part == "input" else named[1:]:
-        for path, leaf in keras.tree.flatten_with_path(nest):
-            if is_bad(leaf):
-                values = np.atleast_1d(as_array(leaf))
-                first = tuple(map(int, np.argwhere(~np.isfinite(values))[0]))
-                rows = np.count_nonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
-                where = "".join(f"[{key!r}]" for key in path)
-                at = f", at index {list(first[1:])}" if first[1:] else ""
-                more = f" So do {count(int(rows) - 1, 'more example')}." if rows > 1 else ""
-                evidence = (
-                    f"The NaN began in the data: example {first[0]} of this batch has "
-                    f"{_word(values[first])} in its {name}{where}{at}.{more}"
-                )
-                return Origin(f"nan_{part}", None, evidence, _CLEAN_DATA)
-    return None
-
-
-def bad_weight(model: Any, variable: Any) -> tuple[str, str]:
-    """A weight's layer and its tag."""
-    named = (x for x in weights_of(model, model.weights) if x.variable is variable)
-    return next(((x.row or model.name, x.tag) for x in named), (model.name, variable.path))
 
 
 class Scene:
@@ -84,7 +46,7 @@ class Scene:
         record: StepRecord,
     ) -> None:
         self._backend, self._model, self._batch, self._state = backend, model, batch, state
-        self._engine, self._record, self._calls = engine, record, record.calls
+        self._engine, self.record, self._calls = engine, record, record.calls
         self._is_bad = functools.cache(lambda slot: is_bad(record.values.get(slot)))
         self.bad_terms = [term for term, loss in record.losses.items() if is_bad(loss)]
         self.bad_gradients = {key for key, x in record.gradients.items() if is_bad(x)}
@@ -119,47 +81,47 @@ class Scene:
             seen += [x for call in earlier if call.parent == owner for x in call.slots("out")]
             if bad := [x for x in seen if self._is_bad(x)]:
                 # Beside a mask of -Inf, the NaN is what matters.
-                slot = max(bad, key=lambda x: np.isnan(as_array(self._record.values[x])).any())
+                slot = max(bad, key=lambda x: np.isnan(as_array(self.record.values[x])).any())
             elif owner is not None:
                 return self._in_forward(calls[owner], slot)
             else:
                 evidence = "The NaN began in what train_step itself hands to its layers."
-                own = Origin("nan_forward", None, evidence, _GUARD_DOMAIN)
+                own = Origin("nan_forward", None, evidence, GUARD_DOMAIN)
                 return bad_data(self._batch, "input") or own
 
     def _in_forward(self, call: Call, slot: Slot) -> Origin:
         name, values = (
             call.name or self._model.name,
-            np.atleast_1d(as_array(self._record.values[slot])),
+            np.atleast_1d(as_array(self.record.values[slot])),
         )
         bad = values[~np.isfinite(values)]
-        inputs = {x: self._record.values[x] for x in call.slots("in")}
+        inputs = {x: self.record.values[x] for x in call.slots("in")}
         operation = None
         with contextlib.suppress(Exception):
             subject = Subject.of(self._backend, self._model, {}, self._state)
             narrowed = subject.narrowed(call, inputs, {})
             operation = self._place("eager").first_nonfinite_op(narrowed, Plan(frozenset()))
         what = "an added loss" if slot.role == "loss" else f"{bad.size:,} of {values.size:,} values"
+        span = self._span(call)
         evidence = (
-            f"The NaN began in the forward pass of {name}, which gives {_word(bad[0])} in "
-            f"{what} from finite inputs{self._span(call)}."
+            f"The NaN began in the forward pass of {name}, which gives {word_for(bad[0])} in "
+            f"{what} from finite inputs{_told(span)}."
             + (f" The first operation to do so is {operation}." if operation else "")
         )
-        advice = f"{_GUARD_DOMAIN} {_FLOAT16}" if call.compute_dtype == "float16" else _GUARD_DOMAIN
-        return Origin("nan_forward", name, evidence, advice)
+        return Origin("nan_forward", name, evidence, forward_advice(call, span, operation))
 
     def _in_loss(self) -> Origin:
         term = next((x for x in self.bad_terms if x != "total"), "total")
         outermost = [call for call in self._calls.values() if call.parent is None]
-        outputs = self._span(outermost[-1], "out") if outermost else ""
+        outputs = self._span(outermost[-1], "out") if outermost else None
+        labels = self._labels_span()
         loss = "it" if term == "total" else f"its term {term!r}"
-        value = _word(as_array(self._record.losses[term]))
+        value = word_for(as_array(self.record.losses[term]))
         evidence = (
-            f"The NaN began in the loss: {loss} is {value}, though the labels and the model's "
-            f"outputs{outputs} are finite."
+            f"The NaN began in the loss: {loss} is {value}, though the labels{_told(labels)} and "
+            f"the model's outputs{_told(outputs)} are finite."
         )
-        advice = f"{_GUARD_DOMAIN} Prefer from_logits=True, and check the labels' range."
-        return Origin("nan_loss", None, evidence, advice)
+        return Origin("nan_loss", None, evidence, loss_advice(outputs, labels))
 
     def in_backward(self) -> Origin:
         """The row nearest the loss that is given a finite gradient and gives back none."""
@@ -172,7 +134,7 @@ class Scene:
         evidence = "The NaN began in the backward pass, at a finite loss."
         if last:
             evidence += f" The last weight with a NaN or Inf gradient is {last.tag}."
-        advice = f"Look at that layer, its regularizer and all after it. {_GUARD_DOMAIN}"
+        advice = f"Look at that layer, its regularizer and all after it. {GUARD_DOMAIN}"
         return Origin("nan_gradient", last.row or None if last else None, evidence, advice)
 
     def _pull_back(self) -> Origin | None:
@@ -185,25 +147,38 @@ class Scene:
         objective = objective_of_batch(backend, model, batch, state)
         assert objective.loss_gradient is not None
         seeds = objective.loss_gradient(trace)
-        if any(map(is_bad, seeds.values())):
+        if spoilt := [slot for slot, seed in seeds.items() if is_bad(seed)]:
+            call = trace.calls[origin_of(spoilt[0], trace.calls).row]
+            is_steep = _is_large(self._labels_span()) or _is_large(self._span(call, "out"))
+            if call.dtypes[call.slots("out")[0]] == "float16" and is_steep:
+                return self._overflow(call, "The gradient of the loss")
             evidence = "The NaN began in the gradient of the loss, whose own value is finite."
-            return Origin("nan_loss", None, evidence, _GUARD_DOMAIN)
+            return Origin("nan_loss", None, evidence, GUARD_DOMAIN)
         seeds |= {s: keras.ops.ones_like(x) for s, x in trace.values.items() if s.role == "loss"}
         seeds = {slot: seed * (objective.scale or 1.0) for slot, seed in seeds.items()}
         edges = edges_of(trace, objective.reaches_inputs)
         shapes = {slot: shape for row in edges.values() for slot, shape in row.wanted.items()}
         given = (slot for row in edges.values() for slot in row.given if slot.role != "loss")
         shapes |= {slot: tuple(trace.values[slot].shape) for slot in given}
-        gradients = place.run(subject, Plan(pull=Pull(seeds, shapes))).values
-        bad = {slot for slot, gradient in gradients.items() if is_bad(gradient)}
+
+        def bad_gradients(factor: float) -> set[Slot]:
+            pull = Pull({slot: seed * factor for slot, seed in seeds.items()}, shapes)
+            gradients = place.run(subject, Plan(pull=pull)).values
+            return {slot for slot, gradient in gradients.items() if is_bad(gradient)}
+
+        bad = bad_gradients(1.0)
         for name, row in reversed(edges.items()):
             is_clean = bad.isdisjoint(trace.calls[name].slots("out"))
             made = bad.intersection(row.wanted)
             if is_clean and any(_is_own(slot, name, trace.calls, bad) for slot in made):
+                # An infinite slope stays so, however small the gradient that it multiplies.
+                largest = max(map(abs, _span_of(seeds.values()) or (0,)))
+                if largest and made.isdisjoint(bad_gradients(_SMALL_GRADIENT / largest)):
+                    return self._overflow(self._calls[name], "Its gradient")
                 evidence = (
                     f"The NaN began in the gradient of {name or model.name}, which turns a finite "
                     f"gradient into NaN or Inf. The loss and that layer's inputs"
-                    f"{self._span(self._calls[name])} are finite."
+                    f"{_told(self._span(self._calls[name]))} are finite."
                 )
                 advice = (
                     "The slope of a sqrt, norm or power at 0 is infinite, even in the branch that "
@@ -212,15 +187,45 @@ class Scene:
                 return Origin("nan_gradient", name or model.name, evidence, advice)
         return None
 
+    def _overflow(self, call: Call, what: str) -> Origin:
+        name, labels = call.name or self._model.name, self._labels_span()
+        evidence = (
+            f"The NaN began in the backward pass of {name}. {what} is too large for "
+            f"{call.compute_dtype}, with inputs{_told(self._span(call))} and labels{_told(labels)} "
+            "that are finite."
+        )
+        advice = "Scale the labels and the inputs to about 1"
+        if call.compute_dtype == "float16":
+            advice += ", or use mixed_bfloat16"
+        return Origin("nan_gradient", name, evidence, f"{advice}.")
+
     def _place(self, execution: str) -> LocalTarget:
         device = self._backend.training_device(self._model)
         return LocalTarget(self._backend, self._model, Setup(device, execution, None))
 
-    def _span(self, call: Call, role: Any = "in") -> str:
-        tensors = (self._record.values.get(slot) for slot in call.slots(role))
-        arrays = [as_array(x) for x in tensors if x is not None and is_dense_float(x)]
-        ends = [float(end) for x in arrays if x.size for end in (x.min(), x.max())]
-        return f" ({min(ends):.3g} to {max(ends):.3g})" if ends else ""
+    def _span(self, call: Call, role: Any = "in") -> Span:
+        """Whole numbers count only where there are no others, as in an embedding."""
+        tensors = [self.record.values.get(slot) for slot in call.slots(role)]
+        floats = [x for x in tensors if x is not None and is_dense_float(x)]
+        return _span_of(floats or [x for x in tensors if x is not None and "int" in dtype_of(x)])
+
+    def _labels_span(self) -> Span:
+        leaves = keras.tree.flatten(keras.utils.unpack_x_y_sample_weight(self._batch)[1])
+        return _span_of(x for x in leaves if hasattr(x, "dtype") and is_dense_float(x))
+
+
+def _span_of(tensors: Iterable[Any]) -> Span:
+    arrays = (x[np.isfinite(x)] for x in map(as_array, tensors))
+    ends = [float(end) for x in arrays if x.size for end in (x.min(), x.max())]
+    return (min(ends), max(ends)) if ends else None
+
+
+def _is_large(span: Span) -> bool:
+    return span is not None and max(map(abs, span)) > 1 / _SMALL_GRADIENT
+
+
+def _told(span: Span) -> str:
+    return f" ({span[0]:.3g} to {span[1]:.3g})" if span else ""
 
 
 def _is_own(slot: Slot, row: str, calls: Mapping[str, Call], bad: set[Slot]) -> bool:
@@ -228,7 +233,3 @@ def _is_own(slot: Slot, row: str, calls: Mapping[str, Call], bad: set[Slot]) -> 
     children = calls[row].children
     later = children if slot.row == row else children[children.index(slot.row) + 1 :]
     return not any(x in bad for child in later for x in calls[child].slots("in"))
-
-
-def _word(value: Any) -> str:
-    return "NaN" if np.isnan(value) else "Inf" if value > 0 else "-Inf"

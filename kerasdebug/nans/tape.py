@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -103,6 +103,10 @@ class Tape:
         while len(self.calls) > self._room:
             self.calls.popleft()
             self.is_whole = False
+
+    def batches(self) -> Iterator[tuple[int, Any]]:
+        """Each kept batch, with its step."""
+        return (pair for kept in self.calls for pair in enumerate(kept.batches(), kept.step))
 
     def renew(self, step: int, batch: Any, state: Mapping[int, Tensor]) -> bool:
         """Take a checkpoint before this step. If a weight is spoilt, keep the old: False."""

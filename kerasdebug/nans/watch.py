@@ -13,12 +13,14 @@ from kerasdebug.capture.backend import Backend, Glimpse
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.distributed.engine import Engine
 from kerasdebug.errors import brief
-from kerasdebug.nans.origin import Origin, bad_data, bad_weight
+from kerasdebug.nans.data import PARTS, bad_data, is_outlier, mended
+from kerasdebug.nans.origin import Origin, bad_weight
 from kerasdebug.nans.replay import LEAST_LOSS_SCALE, Replay, Verdict, peak_of
 from kerasdebug.nans.tape import Kept, Tape, value_of
 from kerasdebug.stats.findings import Finding
 
 _BLOWN_UP = 1e3
+_IN_DATA = ("nan_input", "nan_labels")
 _LOWER_RATE = "Divide the learning rate by 10 or 100, clip the gradients, and scale the inputs."
 _EMPTY_SHARE = (
     "A short last batch may leave a replica no example, which BatchNormalization turns into NaN: "
@@ -42,6 +44,9 @@ class NanWatch:
         self._backend, self._engine, self._model = backend, engine, model
         self._reasons: set[str] = set()
         self._harmless: set[str] = set()
+        # The parts of a batch with NaN or Inf: at the last look, and those that do no harm.
+        self._missing: set[str] = set()
+        self._handled: set[str] = set()
         self._losses: list[tuple[int, float]] = []  # The first and the latest finite one.
         self._first_peak: float | None = None
         self._least_scale = LEAST_LOSS_SCALE
@@ -65,12 +70,18 @@ class NanWatch:
                 layer, tag = bad_weight(self._model, spoilt[0])
                 evidence = f"The NaN began in a weight: {tag} holds NaN or Inf before any training."
                 advice = "Check its initializer, or the checkpoint that it was loaded from."
+                if step:
+                    evidence = f"The NaN began before this fit: {tag} already holds NaN or Inf."
+                    advice = "Build the model anew, or load weights from before the NaN."
                 self._at_start = Finding("nan_weight", layer, step, evidence, advice)
         self.check_scale(state)
         if self._at_start or (not self._reasons and not self.tape.renew(step, batch, state)):
             self.suspect("weights")
-        if not self._reasons and bad_data(batch, "input"):
-            self.suspect("input")
+        if not self._reasons:
+            self._handled |= self._missing  # The weights have come through them.
+            self._missing = {part for part in PARTS if bad_data(batch, part)}
+            if "input" in self._missing:
+                self.suspect("input")
 
     def check_scale(self, state: Mapping[int, Tensor]) -> None:
         for optimizer in self.tape.optimizers():
@@ -121,7 +132,10 @@ class NanWatch:
         can_replay = bool(tape.calls) and (bool(tape.checkpoint) or not spoilt)
         try:
             if can_replay:
-                verdict = Replay(self._backend, self._engine, self._model, tape, state).run()
+                replay = Replay(self._backend, self._engine, self._model, tape, state)
+                verdict = replay.run()
+                if verdict and (outlier := self._outlier(replay, verdict)):
+                    return outlier
         except Exception as error:
             failure = f"The replay failed ({brief(error)})."
         if verdict is not None:
@@ -130,9 +144,10 @@ class NanWatch:
         is_replayed = can_replay and tape.is_whole and not failure
         if harm is None and (is_replayed or "scale" not in reasons):
             return None
-        for kept in tape.calls:
-            for at, batch in enumerate(kept.batches(), kept.step):
-                if origin := bad_data(batch, "input") or bad_data(batch, "labels"):
+        # A whole replay that stayed finite has cleared the data.
+        for at, batch in () if is_replayed else tape.batches():
+            for part in PARTS:
+                if part not in self._handled and (origin := bad_data(batch, part)):
                     return _finding(origin, at)
         harm = harm or "Loss scaling skips step after step"
         if blown_up := self._blow_up(None):
@@ -155,12 +170,25 @@ class NanWatch:
             )
         return Finding("nan" if harm else "loss_scale", layer, step, known, advice)
 
+    def _outlier(self, replay: Replay, verdict: Verdict) -> Finding | None:
+        """A huge value in the data, if the same steps go well without it."""
+        if verdict.origin.kind in _IN_DATA or not verdict.is_exact:
+            return None
+        for part in PARTS:
+            earlier = (x for x in self.tape.batches() if x[0] <= verdict.step)
+            found = [(at, x) for at, batch in earlier if (x := bad_data(batch, part, is_outlier))]
+            if found and not replay.run(functools.partial(mended, part=part, flaw=is_outlier)):
+                at, origin = found[-1]
+                proof = f"Step {verdict.step} overflows, and stays finite in a replay without it."
+                return _finding(replace(origin, evidence=f"{origin.evidence} {proof}"), at)
+        return None
+
     def _told(self, verdict: Verdict) -> Finding:
         origin = verdict.origin
-        if origin.kind not in ("nan_input", "nan_labels") and (why := self._blow_up(verdict.peak)):
+        if origin.kind not in _IN_DATA and (why := self._blow_up(verdict.peak)):
             last = origin.evidence.replace("The NaN began in", "The overflow came in", 1)
             origin = Origin("nan_update", origin.layer, f"{why} {last}", _LOWER_RATE)
-        elif not verdict.is_exact and origin.kind not in ("nan_input", "nan_labels"):
+        elif not verdict.is_exact and origin.kind not in _IN_DATA:
             at = f"step {self.tape.start}" if self.tape.checkpoint else "after the step"
             note = f"This batch was replayed with the weights from {at}."
             origin = replace(origin, evidence=f"{origin.evidence} {note}")

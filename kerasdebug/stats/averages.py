@@ -1,23 +1,31 @@
 """Moving averages of losses."""
 
 import math
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 
 # What is added to a float32 total is known to 1% only if it is at least this share of it.
 _LEAST_SHARE = 100 * 2.0**-24
+RECENT_STEPS = 100
 
 
 @dataclass
 class MovingAverage:
-    """An exponential average, debiased: its first value is the first loss, not a tenth of it."""
+    """An exponential average, debiased: its first value is the first loss, not a tenth of it.
+
+    Attributes:
+        recent: The last values that it took in.
+    """
 
     decay: float
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
     _total: float = 0.0
     _weight: float = 0.0
 
     def add(self, value: float) -> None:
         """Take in a value. NaN and Inf are passed over, since they would never fade."""
         if math.isfinite(value):
+            self.recent.append(value)
             self._total = self.decay * self._total + (1 - self.decay) * value
             self._weight = self.decay * self._weight + (1 - self.decay)
 

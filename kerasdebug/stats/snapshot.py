@@ -89,8 +89,9 @@ class Snapshot:
 
     @property
     def has_parts(self) -> bool:
-        """Whether it holds more than scalars and a user's own histograms."""
-        return bool(self.activations or self.gradients or self.measures)
+        """Whether it holds more than losses, scalars and a user's own histograms."""
+        measures = self.measures.keys() - {"least_loss", "median_loss"}
+        return bool(self.activations or self.gradients or measures)
 
     @property
     def weights(self) -> dict[str, Numbers]:
@@ -105,9 +106,13 @@ class Snapshot:
 
     @property
     def loss(self) -> float | None:
-        """The average of the total, or of the only term. A GAN has no loss that should fall."""
-        terms = self.losses("average")
-        return next(iter(terms.values())) if len(terms) == 1 else terms.get("total")
+        """The average of the loss that should fall."""
+        return main_term(self.losses("average"))
+
+
+def main_term(terms: Mapping[str, float]) -> float | None:
+    """The total, or the only term. A GAN has neither."""
+    return next(iter(terms.values())) if len(terms) == 1 else terms.get("total")
 
 
 def layer_of(weight: str) -> str:

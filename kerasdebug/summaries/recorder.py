@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -56,6 +57,9 @@ class Recorder:
     ) -> None:
         self.log = _NoLog() if log_dir is None else SummaryLog(log_dir)
         self.averages: dict[str, MovingAverage] = defaultdict(lambda: MovingAverage(loss_decay))
+        # In a loop of short fits, no one of them has the steps to tell what a usual loss is.
+        for term, average in before.averages.items() if before else ():
+            self.averages[term].recent.extend(average.recent)
         self._movement = Movement()
         self._monitor: Monitor = Monitor() if before is None else before._monitor
         self._snapshot: Snapshot | None = None
@@ -85,10 +89,10 @@ class Recorder:
             self.log.jobs.wait()  # The next callback may well end the process.
         return self._monitor.findings[len(before.findings) :]
 
-    def scalars(self, values: Mapping[str, float], step: int) -> None:
+    def scalars(self, values: Mapping[str, float], step: int, *notes: summaries.Value) -> None:
         items = list(values.items())
         self.snapshot(step).scalars.update((tag, summaries.as_stored(x)) for tag, x in items)
-        self.log.add(step, lambda: (summaries.scalar(*item) for item in items))
+        self.log.add(step, lambda: [*(summaries.scalar(*item) for item in items), *notes])
 
     def measures(self, values: Mapping[str, Mapping[str, float]], step: int) -> None:
         """Write what only the health rules read."""
@@ -96,10 +100,17 @@ class Recorder:
         self.log.add(step, lambda: [health.measures(values)])
 
     def losses(self, raw: Mapping[str, float], step: int) -> None:
-        """Write these terms, and their averages as they stand."""
+        """Write these terms, and what their last values come to."""
         values = {f"loss/{term}_raw": value for term, value in raw.items()}
-        averages = {f"loss/{term}_average": self.averages[term].value for term in raw}
-        self.scalars(values | {t: x for t, x in averages.items() if not math.isnan(x)}, step)
+        known = {term: self.averages[term] for term in raw if self.averages[term].recent}
+        averages = {f"loss/{term}_average": x.value for term, x in known.items()}
+        values |= {tag: x for tag, x in averages.items() if not math.isnan(x)}
+        recent = {
+            "least_loss": {term: min(x.recent) for term, x in known.items()},
+            "median_loss": {term: statistics.median(x.recent) for term, x in known.items()},
+        }
+        self.snapshot(step).add_measures(recent)
+        self.scalars(values, step, health.measures(recent))
 
     def histograms(self, tensors: Iterable[tuple[str, Any]], step: int) -> None:
         """Write a histogram per tag. Tensors that share a tag count together."""

@@ -1,7 +1,6 @@
 """What a model's rows are to the health rules."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import keras
 
@@ -14,6 +13,13 @@ _NORMALIZING = (
     keras.layers.GroupNormalization,
     keras.layers.LayerNormalization,
     keras.layers.UnitNormalization,
+)
+# These leave it as it is.
+_HANDING_ON = (
+    keras.layers.Concatenate,
+    keras.layers.Dropout,
+    keras.layers.Flatten,
+    keras.layers.Reshape,
 )
 
 
@@ -31,7 +37,7 @@ def units_of(calls: Mapping[str, Call], model_name: str) -> dict[str, Units]:
         slots = call.slots("out")
         is_image = bool(slots) and len(call.shapes.get(slots[0], ())) > 2
         found[name or model_name] = Units(
-            function="" if call.children or len(slots) != 1 else _function(call.operation),
+            function=function_of(call),
             axis=1 if is_image and data_format == "channels_first" else -1,
             is_output=name in outputs,
             is_float16=any(call.dtypes[slot] == "float16" for slot in slots),
@@ -45,29 +51,58 @@ def raw_inputs(calls: Mapping[str, Call]) -> list[Slot]:
     Tokens go to an embedding, which has no kernel, and a frozen network knows what it wants.
     """
     sources = {slot: origin_of(slot, calls) for call in calls.values() for slot in call.slots("in")}
-    normalized = {
-        sources[slot].row
-        for call in calls.values()
-        if isinstance(call.operation, _NORMALIZING)
-        for slot in call.slots("in")
+    normalized = _rows_before(_rows_of(calls, _NORMALIZING), calls, sources, _is_weightless)
+    takers = {
+        name
+        for name, call in calls.items()
+        if has_kernel(call) and call.operation.trainable and name not in normalized
     }
-    for name, call in reversed(list(calls.items())):  # An activation or a pooling may lie between.
-        if name in normalized and not call.children and not getattr(call.operation, "weights", ()):
-            normalized |= {sources[slot].row for slot in call.slots("in")}
+    handed_on = _rows_before(takers, calls, sources, lambda x: isinstance(x.operation, _HANDING_ON))
     raw: set[str] = set()  # The rows whose outputs no weight has touched.
     found, is_first = [], True
     for name, call in calls.items():
         if call.children:
             continue
-        origins = [sources[slot] for slot in call.slots("in")]
-        is_raw = all(x.row in raw if x.role == "out" else is_first or x.row == "" for x in origins)
+        origins = ((slot, sources[slot]) for slot in call.slots("in"))
+        slots = [
+            slot
+            for slot, x in origins
+            if (x.row in raw if x.role == "out" else is_first or x.row == "")
+        ]
         learns = has_kernel(call) or isinstance(call.operation, keras.layers.Embedding)
-        if is_raw and not learns and not getattr(call.operation, "trainable_weights", ()):
+        if slots != call.slots("in"):
+            # Features may join an embedding or another branch on their way to a kernel.
+            if name in handed_on and type(call.operation).__name__ == "Concatenate":
+                found += slots
+        elif not learns and not getattr(call.operation, "trainable_weights", ()):
             raw.add(name)
-        elif is_raw and has_kernel(call) and call.operation.trainable and name not in normalized:
-            found += call.slots("in")[:1]
+        elif name in takers:
+            found += slots[:1]
         is_first &= name in raw
     return found
+
+
+def _rows_of(calls: Mapping[str, Call], kinds: tuple[type, ...]) -> set[str]:
+    return {name for name, call in calls.items() if isinstance(call.operation, kinds)}
+
+
+def _rows_before(
+    rows: set[str],
+    calls: Mapping[str, Call],
+    sources: Mapping[Slot, Slot],
+    may_lie_between: Callable[[Call], bool],
+) -> set[str]:
+    """The rows whose outputs reach these."""
+    found: set[str] = set()
+    for name, call in reversed(list(calls.items())):
+        if name in rows or (name in found and may_lie_between(call)):
+            found |= {sources[slot].row for slot in call.slots("in")}
+    return found
+
+
+def _is_weightless(call: Call) -> bool:
+    """Such as an activation or a pooling."""
+    return not call.children and not getattr(call.operation, "weights", ())
 
 
 def has_kernel(call: Call) -> bool:
@@ -82,8 +117,11 @@ def origin_of(slot: Slot, calls: Mapping[str, Call]) -> Slot:
     return slot
 
 
-def _function(operation: Any) -> str:
-    if getattr(operation, "negative_slope", 0):
+def function_of(call: Call) -> str:
+    """The activation that gives a row's output, in lower case."""
+    operation = call.operation
+    is_leaky = getattr(operation, "negative_slope", 0)
+    if call.children or len(call.slots("out")) != 1 or is_leaky:
         return ""
     activation = getattr(operation, "activation", None)
     return str(getattr(activation, "__name__", type(operation).__name__)).lower()

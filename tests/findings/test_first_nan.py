@@ -8,7 +8,21 @@ import pytest
 from keras import layers, ops
 
 import kerasdebug as kd
-from benchmarks.findings import BATCH, HALF, VALUES, Apply, Run, X, dense, norm, root, spoilt, stack
+from benchmarks.findings import (
+    BATCH,
+    HALF,
+    VALUES,
+    Apply,
+    Run,
+    X,
+    dense,
+    known_error,
+    norm,
+    root,
+    spoilt,
+    stack,
+)
+from kerasdebug.cli.main import main
 from tests import zoo
 from tests.support import BACKEND, needs_groups, to_numpy
 from tests.training.fitting import outcome
@@ -169,3 +183,103 @@ def test_a_gan_is_replayed_through_both_of_its_updates(tmp_path):
     gan = zoo.Gan(lambda: keras.optimizers.Adam(0.01))
     finding = only_finding(Run(gan, loss=None, x=spoilt(X[:, :6], np.nan, step=5)), tmp_path)
     assert (finding.kind, finding.step) == ("nan_input", 5)
+
+
+MISSING = np.where(X[:, :4] > 1, np.nan, VALUES)
+
+
+def leaky_error(y, out):
+    """The gradient of the branch that `where` drops is still NaN."""
+    return ops.where(ops.isnan(y), 0.0, ops.square(y - out))
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [(known_error, ("nan_gradient", "norm")), (leaky_error, ("nan_labels", None))],
+)
+def test_missing_labels_are_blamed_only_if_all_is_well_without_them(loss, expected, tmp_path):
+    same = dense("a", None, 16, kernel_initializer="identity")
+    x = spoilt(np.abs(X), -5, step=4, at=slice(None))
+    run = Run(stack(same, Apply(norm, "norm")), "sgd", loss, x, MISSING)
+    finding = only_finding(run, tmp_path, 7)
+    assert (finding.kind, finding.layer) == expected
+    assert finding.step == (4 if loss is known_error else 0)
+
+
+def test_missing_labels_that_did_no_harm_before_are_not_blamed_without_a_replay(tmp_path):
+    model = stack(Apply(ops.log, "log"), dense("a", "tanh"))
+    run = Run(model, "sgd", known_error, spoilt(np.exp(X), -1, step=7), MISSING)
+    finding = only_finding(run, tmp_path, every_steps=3, replay_bytes=100)
+    assert (finding.kind, finding.step) == ("nan", 7)
+
+
+@every_backend
+def test_an_outlier_is_named_at_its_own_step_if_a_replay_without_it_stays_finite(tmp_path):
+    run = Run(stack(), "sgd", "mse", x=spoilt(X, 1e9, step=3, example=2, at=7))
+    finding = only_finding(run, tmp_path)
+    assert (finding.kind, finding.step) == ("nan_input", 3)
+    assert "example 2 of this batch has 1e+09 in its input, at index [7]" in finding.message
+
+
+def test_an_outlier_that_the_model_clips_is_not_blamed(tmp_path):
+    model = stack(Apply(lambda x: ops.minimum(x, 3), "clip"), Apply(ops.log, "log"), dense("a"))
+    x = spoilt(spoilt(np.exp(X), 1e9, step=3), 0, step=5)
+    finding = only_finding(Run(model, "sgd", x=x), tmp_path)
+    assert (finding.kind, finding.layer, finding.step) == ("nan_forward", "log", 5)
+
+
+def test_an_exponential_that_overflows_is_not_told_to_keep_away_from_zero(tmp_path):
+    run = Run(stack(Apply(ops.exp, "exp"), dense("a")), "sgd", x=spoilt(X, 100, step=2))
+    finding = only_finding(run, tmp_path, 4)
+    assert (finding.kind, finding.layer) == ("nan_forward", "exp")
+    assert finding.advice.startswith("Clip what goes into the exponential")
+
+
+@every_backend
+@pytest.mark.skipif(BACKEND != "jax", reason="the other backends raise")
+def test_an_id_past_the_vocabulary_is_set_against_input_dim(tmp_path):
+    model = stack(layers.Embedding(10, 4, name="e"), layers.Flatten(), shape=(16,), dtype="int32")
+    ids = spoilt(np.ones(X.shape, "int32"), 12, step=2)
+    finding = only_finding(Run(model, "sgd", x=ids), tmp_path, 4)
+    assert (finding.kind, finding.layer, finding.step) == ("nan_forward", "e", 2)
+    assert "(1 to 12)" in finding.evidence
+    assert "from 0 to 9" in finding.advice
+
+
+@every_backend
+@pytest.mark.parametrize("size", [3e5, 1e9])
+def test_a_gradient_that_large_labels_push_past_float16_is_no_infinite_slope(size, tmp_path):
+    model = stack(dense("a", dtype=HALF), dense("b", None, 4, dtype=HALF))
+    model = keras.Sequential([keras.Input((16,)), *model.layers[:-1]])
+    model.compile("sgd", "mse", auto_scale_loss=False)
+    callbacks = [kd.SummaryCallback(tmp_path, **DEFAULT)]
+    model.fit(X[:96], size * (1 + abs(VALUES[:96])), BATCH, verbose=0, callbacks=callbacks)
+    (finding,) = kd.findings(tmp_path)
+    assert (finding.kind, finding.layer, finding.step) == ("nan_gradient", "b", 0)
+    assert "too large for float16" in finding.evidence
+    assert finding.advice.startswith("Scale the labels")
+
+
+def test_a_fit_that_starts_from_an_earlier_nan_says_so_in_the_terminal_and_the_log(
+    tmp_path, capsys
+):
+    model = stack(dense("a", "tanh"))
+    model.compile("sgd", "mse")
+    for x in (spoilt(X, np.nan, step=1), X):
+        callbacks = [kd.SummaryCallback(tmp_path, **DEFAULT)]
+        model.fit(x[:96], VALUES[:96], BATCH, shuffle=False, verbose=0, callbacks=callbacks)
+    found = kd.findings(tmp_path)
+    assert [(x.kind, x.step) for x in found] == [("nan_input", 1), ("nan_weight", 3)]
+    assert "began before this fit" in found[1].evidence
+    assert capsys.readouterr().out == "".join(f"kerasdebug: {x}\n" for x in found)
+
+
+@every_backend
+def test_a_diff_blames_no_layer_for_the_nan_that_data_left_in_its_weights(tmp_path, capsys):
+    run = Run(stack(), "sgd", x=spoilt(X, np.nan, step=2))
+    run.train(tmp_path, 9, [kd.DiffCallback(tmp_path, every_steps=4)], **DEFAULT)
+    assert [(x.kind, x.step) for x in kd.findings(tmp_path)] == [("nan_input", 2)]
+    capsys.readouterr()
+    assert main(["show", str(tmp_path)]) == 1
+    assert capsys.readouterr().out.startswith("1 finding in summaries")

@@ -132,6 +132,38 @@ def test_a_loss_diverges_only_if_it_goes_on_or_gives_back_what_was_learned(losse
     assert found == [("diverging_loss", None, step) for step in steps]
 
 
+def findings_of_losses(losses, log_dir):
+    """As a callback logs them: each in the average, and every hundredth in the file."""
+    recorder, found = Recorder(log_dir, 0.9), []
+    for step, loss in enumerate(map(float, losses)):
+        recorder.averages["total"].add(loss)
+        if step % 100 == 0:
+            recorder.losses({"total": loss}, step)
+            found += recorder.conclude(step)
+    return [x.kind for x in found]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_loss_that_only_jumps_with_its_labels_never_diverges(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(10):
+        size = (3000, 32)
+        labels = random.lognormal(5, random.uniform(1, 3), size)
+        labels *= random.random(size) < random.choice([0.01, 0.05, 1])
+        learned = labels.mean() * np.minimum(np.arange(3000) / 150, 1)
+        losses = np.mean((labels - learned[:, None]) ** 2, axis=1) + 0.2
+        assert findings_of_losses(losses, None) == []
+
+
+@pytest.mark.parametrize(
+    "level",
+    [lambda t: 1.02**t, lambda t: 1 + 1e6 * (t > 5), lambda t: np.where(t < 330, 0.99**t, 3)],
+)
+def test_a_noisy_loss_that_rises_as_a_whole_diverges(level):
+    noise = np.random.default_rng(0).chisquare(32, 600) / 32
+    assert findings_of_losses(level(np.arange(600)) * noise, None) == ["diverging_loss"]
+
+
 def read(log_dir):
     reader = SummaryReader(log_dir)
     reader.refresh()

@@ -8,7 +8,14 @@ import kerasdebug as kd
 from benchmarks.findings import BROKEN, HEALTHY, LABELS, X, dense, findings_of, is_right, stack
 from tests.support import to_numpy
 
-QUICK = ("pixels from 0 to 255", "pixels through Rescaling")
+QUICK = (
+    "pixels from 0 to 255",
+    "pixels through Rescaling",
+    "prices beside an embedding",
+    "a sigmoid on labels in the tens",
+    "a model that is frozen whole",
+    "a siamese pair, in which a bias cancels",
+)
 
 
 def cases(names):

@@ -1,9 +1,12 @@
 """Rules about what goes into layers and comes out of them."""
 
+import math
+
 from kerasdebug.stats.health.history import History, Sign, Signs
 from kerasdebug.stats.snapshot import Snapshot
 
 _MOST = 0.9
+_SOME = 0.1
 _FLOAT16_MAX = 65504.0
 _LARGE_INPUT = 20.0
 # Several pretrained networks expect pixels from which only the mean was taken.
@@ -28,6 +31,21 @@ def unscaled_inputs(now: Snapshot, past: History) -> Signs | None:
                 is_enough=past.previous is None or row in past.ongoing,
             )
     return signs
+
+
+def unreachable_labels(now: Snapshot, past: History) -> Signs | None:
+    if not now.activations:
+        return None
+    low, high = (now.measure("labels").get(end, math.nan) for end in ("low", "high"))
+    return {
+        row: Sign(
+            f"The model can't give {share:.0%} of its labels: they go from {low:.3g} to "
+            f"{high:.3g}, past the range of the activation of {row}.",
+            is_enough=past.previous is None or row in past.ongoing,
+        )
+        for row, share in now.measure("unreachable").items()
+        if share >= _SOME
+    }
 
 
 def dead_units(now: Snapshot, past: History) -> Signs | None:

@@ -14,6 +14,8 @@ _LEAST_WEIGHT = 0.05
 _TINY_UPDATE = 1e-6
 _TINY_RATE = 1e-5
 _REAL_GRADIENT = 1e-4
+# A shift cancels in a distance or a normalization, and one step leaves a recurrent kernel idle.
+_MAY_REST = ("/bias", "/beta", "/recurrent_kernel")
 
 
 def exploding_gradients(now: Snapshot, past: History) -> Signs | None:
@@ -67,8 +69,12 @@ def no_gradient(now: Snapshot, past: History) -> Signs | None:
     is_met = now.loss == 0 or past.has_learned(now)
     if (len(silent) == len(tags) and is_met) or now.scalars.get("learning_rate") == 0:
         return {}
-    # Sequences of one step leave a recurrent kernel idle, and do no harm.
-    silent = [x for x in silent if x.replace("recurrent_kernel", "kernel") in silent]
+    learning = {layer_of(tag) for tag in tags.keys() - silent}
+    silent = [
+        tag
+        for tag in silent
+        if not (tag.endswith(_MAY_REST) and tag in now.gradients and layer_of(tag) in learning)
+    ]
     signs: dict[str | None, Sign] = {}
     for tag in reversed(_in_order(now, silent)):
         # A branch that only some batches take has moved between the logged steps.
@@ -111,7 +117,7 @@ def large_updates(now: Snapshot, past: History) -> Signs | None:
     if past.ongoing and (now.loss is not None or ratios[measure] >= 1):
         return past.ongoing
     if not ratios[measure] >= 1:
-        return {} if now.measures else None
+        return {} if now.measures and now.has_parts else None
     changes = now.measure(measure)
     tag = max(now.weights, key=lambda tag: changes.get(tag, 0) ** 2 * now.others[tag].size)
     return {

@@ -34,6 +34,8 @@ class Monitor:
         """Take in what was found in another way. Only the first NaN counts."""
         if finding.kind in NAN_KINDS and any(x.kind in NAN_KINDS for x in self.findings):
             return self
+        if any(x.message == finding.message for x in self.findings):  # In a loop of short fits.
+            return self
         return replace(self, findings=(*self.findings, finding))
 
     def after(self, now: Snapshot) -> "Monitor":

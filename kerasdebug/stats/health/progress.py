@@ -2,8 +2,9 @@
 
 import math
 
+from kerasdebug.stats.averages import RECENT_STEPS
 from kerasdebug.stats.health.history import History, Sign, Signs
-from kerasdebug.stats.snapshot import Snapshot, layer_of
+from kerasdebug.stats.snapshot import Snapshot, layer_of, main_term
 
 # Below this, a loss may jump by any factor and still be good.
 _SMALL_LOSS = 0.1
@@ -17,14 +18,18 @@ def diverging_loss(now: Snapshot, past: History) -> Signs | None:
     if loss is None or first is None:
         return None
     start, earlier = max(abs(first), _SMALL_LOSS), past.ongoing.get(None)
+    # Rare, huge labels throw an average far up, but leave most batches as they were.
+    easiest, usual = (_recent(now, measure, loss) for measure in ("least_loss", "median_loss"))
     has_given_back = least < first / 10 and loss > max(first / 2, _SMALL_LOSS)
     # A clipped cross-entropy collapses to a ceiling, and grows no further.
     if least > 0 and (has_given_back or loss > max(5 * least, 2 * start)):
         evidence = f"The loss diverges: it had fallen to {least:.3g}, and is now {loss:.3g}."
-        return {None: Sign(evidence, loss)}
+        return {None: Sign(evidence, loss, is_enough=usual > 3 * least)}
     if loss > 5 * start:
-        # The first batch may have been an easy one, so a modest rise must go on.
-        is_enough = loss > 1000 * start or (earlier is not None and loss > 3 * earlier.value)
+        # The first batch may have been an easy one, so the rise must go on, or leave none such.
+        is_new = earlier is None or past.last_step - (earlier.since or 0) < RECENT_STEPS
+        goes_on = earlier is not None and min(loss, usual) > 3 * earlier.value
+        is_enough = goes_on or (is_new and loss > 1000 * start and easiest > loss / 10)
         evidence = f"The loss diverges: it has grown from {first:.3g} to {loss:.3g}."
         return {None: Sign(evidence, loss, is_enough=is_enough)}
     if loss < -100 * max(start, 1):
@@ -33,6 +38,11 @@ def diverging_loss(now: Snapshot, past: History) -> Signs | None:
             None: Sign(evidence, loss, is_enough=earlier is not None and loss < 2 * earlier.value)
         }
     return {}
+
+
+def _recent(now: Snapshot, measure: str, default: float) -> float:
+    found = main_term(now.measure(measure))
+    return default if found is None else found
 
 
 def is_lost(now: Snapshot) -> bool:

@@ -50,6 +50,14 @@ RULES = (
         "saturated_units vanishing_gradients small_updates",
     ),
     Rule(
+        "unreachable_labels",
+        activations.unreachable_labels,
+        0,
+        "Scale the labels into that range, or take the activation off. Class numbers need a "
+        "sparse loss, and a unit for each class.",
+        f"large_updates {_BLOWN}",
+    ),
+    Rule(
         "nan_gradient",
         progress.endless_overflow,
         2 * PATIENCE,
