@@ -103,7 +103,9 @@ class Checker:
         if output.verdict in FAULTS and not has_faults and passes.nan_weight:
             output = Metrics("unchecked", cause=f"{passes.nan_weight} has already turned NaN.")
         is_unexplained = output.verdict in FAULTS and not has_faults and not layers
-        if is_unexplained and (found := self._intervention.find(passes, output, carried, feeds)):
+        cleared = {name for name, each in outcomes.items() if each.judgement.verdict == "ok"}
+        found = is_unexplained and self._intervention.find(passes, output, carried, feeds, cleared)
+        if found:
             outcomes[found[0]] = replace(outcomes[found[0]], judgement=found[1])
         elif not has_faults:
             harm = Harm(passes, passes.pair, self._options.tolerance)

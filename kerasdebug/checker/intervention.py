@@ -1,7 +1,7 @@
 """Finds the layer to blame when only the outputs differ, by bisection."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
 from kerasdebug.checker.outputs import output_slots
@@ -26,9 +26,17 @@ class Intervention:
         self._last: str | None = None
 
     def find(
-        self, passes: Passes, output: Metrics, carried: Trace, feeds: Mapping[Slot, Tensor]
+        self,
+        passes: Passes,
+        output: Metrics,
+        carried: Trace,
+        feeds: Mapping[Slot, Tensor],
+        cleared: Container[str],
     ) -> tuple[str, Judgement] | None:
-        """`output` is the untouched run's verdict. `carried` watched every row, given `feeds`."""
+        """`output` is the untouched run's verdict. `carried` watched every row, given `feeds`.
+
+        `cleared` holds the rows that agree by themselves.
+        """
         calls, finals = passes.expected.calls, output_slots(passes)
         rows = [name for name, call in calls.items() if not (call.is_graph and call.children)]
         to_numpy, values = passes.backend.to_numpy, passes.plain.values
@@ -66,7 +74,7 @@ class Intervention:
         if after > output.limit or after > _LEFT_AFTER_CURE * before:
             return None
         self._last = name = rows[count - 1]
-        return name, _judgement(passes, name, is_hidden, before, output)
+        return name, _judgement(passes, name, is_hidden, name in cleared, before, output)
 
 
 def _first_cure(cures: Callable[[int], bool], total: int, guess: int | None) -> int:
@@ -81,10 +89,16 @@ def _first_cure(cures: Callable[[int], bool], total: int, guess: int | None) -> 
 
 
 def _judgement(
-    passes: Passes, name: str, is_hidden: bool, error: float, output: Metrics
+    passes: Passes, name: str, is_hidden: bool, is_cleared: bool, error: float, output: Metrics
 ) -> Judgement:
     effect = "differ in NaN or Inf" if output.nonfinite else f"are {as_share(error)} off"
     fmt = passes.number_format(name) if name in passes.own.calls else limits.FORMATS["float32"]
+    if not is_cleared:
+        cause = (
+            f"it can't be judged by itself, but the outputs {effect} unless its output is "
+            f"{'read' if is_hidden else 'kept exact'}; run it alone on both sides."
+        )
+        return Judgement(output.verdict, "makes the outputs differ", cause)
     if is_hidden:
         cause = (
             f"it agrees by itself, but the outputs {effect} unless its output is read, which "

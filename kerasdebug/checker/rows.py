@@ -101,6 +101,9 @@ class RowJudge:
         except Exception as error:
             if ends_the_check(error):
                 raise
+            # An eager kernel may refuse what a compiled one takes, such as an id past a table.
+            if self._probe is not passes.reference and not passes.number_format(name).is_half:
+                return RowJudge(passes, passes.reference, self._tolerance).judge(name, explain)
             cause = f"it differs, but raised when run alone to find out why ({brief(error)})."
             return replace(outcome, judgement=unchecked(cause))
 

@@ -21,3 +21,4 @@ def test_the_culprit_alone_is_named(case):
         assert not report.faults
         pytest.skip("this processor passes a NaN through a maximum alike on both sides")
     assert [(fault.name, fault.phase) for fault in report.faults] == [("culprit", case.phase)]
+    assert "unless its output is" not in report.culprit.cause  # It needs no bisection.

@@ -8,6 +8,7 @@ from keras import layers, ops
 
 import kerasdebug as kd
 from kerasdebug.checker import intervention
+from kerasdebug.checker.replay import Replay
 from kerasdebug.targets.local import LocalTarget
 from tests.support import chain, names, normal, only_on
 
@@ -67,6 +68,18 @@ def test_a_small_error_that_a_later_layer_amplifies_is_found_in_few_runs(
     assert names(report.faults) == ["planted"]
     assert report.culprit.own_error < 1e-6 < 0.3 < report.output_error
     assert len(runs) <= math.ceil(math.log2(len(report.layers))) + 1
+
+
+def test_a_layer_that_could_not_be_judged_is_not_said_to_agree(monkeypatch):
+    def refuse(*args):
+        raise RuntimeError("not alone")
+
+    monkeypatch.setattr(Replay, "run", refuse)
+    x = normal(8, 6)
+    first, second = (chain(x, Nudged(each, name="planted"), *tanhs(1)) for each in (0.0, 0.5))
+    report = kd.compare(first, x, second)
+    assert names(report.faults) == ["planted"]
+    assert report.culprit.cause.startswith("it can't be judged by itself")
 
 
 def test_errors_that_only_add_up_accuse_no_layer():
