@@ -76,8 +76,7 @@ class NanObserver:
         self._has_lost |= is_lost
         if not watch.is_done:
             watch.after_step(step, outcome.glimpse, outcome.batches, outcome.loss)
-            if not outcome.batches:
-                self._is_blind = not outcome.glimpse.items
+            self._is_blind = not outcome.glimpse.items
             self._step_secs = outcome.seconds
         if watch.is_alarmed and not watch.is_done:
             with self._guard(), self._engine.apart():

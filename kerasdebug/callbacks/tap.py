@@ -247,9 +247,9 @@ class Tap(keras.callbacks.Callback):
         except BaseException:
             self._backend.abandon_step(self._trainer, pending)
             raise
-        glimpse = Glimpse([], chance=self._backend.chance())
         began = time.perf_counter()
-        result = original(*pending.arguments)
+        # The glimpse tells whether the next step's batches would be seen without opening it.
+        result, glimpse = self._backend.glimpse_step(original, pending.arguments)
         self._stepped = due
         if self._followers:
             self._tell(trained, glimpse, pending.batches, result, waited, began)

@@ -149,7 +149,7 @@ class NanWatch:
             for part in PARTS:
                 if part not in self._handled and (origin := bad_data(batch, part)):
                     return _finding(origin, at)
-        harm = harm or "Loss scaling skips step after step"
+        kind, harm = ("nan", harm) if harm else ("loss_scale", "Loss scaling skips without end")
         if blown_up := self._blow_up(None):
             return Finding("nan_update", None, step, f"{blown_up} {harm} here.", _LOWER_RATE)
         layer, tag = bad_weight(self._model, spoilt[-1]) if spoilt else (None, "")
@@ -168,7 +168,7 @@ class NanWatch:
                 "Too little was kept to say where it began. Train again with "
                 f"SummaryCallback(replay_bytes={math.ceil(tape.needed_bytes / 1e6)}e6)."
             )
-        return Finding("nan" if harm else "loss_scale", layer, step, known, advice)
+        return Finding(kind, layer, step, known, advice)
 
     def _outlier(self, replay: Replay, verdict: Verdict) -> Finding | None:
         """A huge value in the data, if the same steps go well without it."""
