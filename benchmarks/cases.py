@@ -244,6 +244,22 @@ def litert_unit_norm_short() -> Built:
     return unit_norm(1e-7, 8, "tanh")
 
 
+def fuses_unit_norm() -> bool:
+    """TensorFlow 2.18's converter leaves the operations as they are."""
+    import tensorflow as tf
+    from ai_edge_litert.interpreter import Interpreter
+
+    x = normal(2, 8, scale=1e-7)
+    layer = tf.function(L.UnitNormalization(), [tf.TensorSpec(x.shape)], autograph=False)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([layer.get_concrete_function()])
+    runtime = Interpreter(model_content=converter.convert())
+    runtime.allocate_tensors()
+    runtime.set_tensor(runtime.get_input_details()[0]["index"], x)
+    runtime.invoke()
+    found = runtime.get_tensor(runtime.get_output_details()[0]["index"])
+    return not np.allclose(found, layer(x), rtol=0.01)
+
+
 def int8_causal_mask() -> Built:
     """The mask's constant shares a scale with the scores, and leaves nothing of them."""
 
@@ -284,7 +300,7 @@ CASES = [
     Case(old_torch_deconv_same, "torch", until=(3, 11)),
     Case(old_torch_layer_norm_offset, "torch", until=(3, 10)),
     Case(litert_softplus_overflow, "litert"),
-    Case(litert_unit_norm_short, "litert"),
+    Case(litert_unit_norm_short, "litert", occurs=fuses_unit_norm),
     Case(int8_concat_ranges, "litert:int8"),
     Case(int8_causal_mask, "litert:int8"),
     Case(int8_log_of_power, "litert:int8"),

@@ -13,7 +13,7 @@ pytestmark = [only_on("tensorflow"), pytest.mark.slow]
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_culprit_alone_is_named(case):
     if not case.is_present:
-        pytest.skip("it needs another processor, or the Keras of `make test-oldest`")
+        pytest.skip("it needs another processor or converter, or the Keras of `make test-oldest`")
     model, x = case.build()
     gradients = None if case.is_runtime else True
     report = kd.compare(model, x, case.target, reference=case.reference, gradients=gradients)

@@ -1,6 +1,7 @@
 """A model that a converter or a runtime rejects gives the reason, and the layer."""
 
 import re
+from importlib import metadata
 from unittest import mock
 
 import keras
@@ -16,6 +17,9 @@ from tests.support import chain, normal, only_on
 pytestmark = only_on("tensorflow")
 
 X = normal(6, 4)
+needs_new_converter = pytest.mark.skipif(
+    metadata.version("tensorflow").startswith("2.18."), reason="this release runs it"
+)
 
 
 def zeta(x):
@@ -83,7 +87,7 @@ def refusal(model, word):
         (branch, "litert", "as a Python `bool`"),
         (branch, "onnx", "as a Python `bool`"),
         (loop, "litert:int8", "a loop crashes"),
-        (over_zero, "litert:int8", "DIV"),
+        pytest.param(over_zero, "litert:int8", "DIV", marks=needs_new_converter),
     ],
 )
 def test_the_layer_is_named_whether_or_not_the_error_names_it(function, word, reason):
@@ -123,10 +127,17 @@ def test_the_first_of_two_rejected_layers_comes_with_its_own_reason():
     assert "in layer 'inner/odd', 'tf.Zeta'" in refusal(model, "litert")
 
 
-def test_an_error_that_names_one_layer_takes_one_export():
+def test_an_error_that_names_one_layer_takes_two_more_exports():
     with mock.patch.object(target, "export", wraps=target.export) as export:
         assert "'inner/odd'" in refusal(among_healthy(nested(zeta), before=9), "litert")
-    assert export.call_count == 1
+    assert export.call_count == 3
+
+
+@pytest.mark.parametrize("named", ["first", "last"])
+def test_an_error_that_names_a_healthy_layer_does_not_get_it_accused(named):
+    model = chain(X, layers.Dense(4, name="first"), nested(zeta), layers.Dense(4, name="last"))
+    with mock.patch.object(rejection, "_named_in", return_value={named}):
+        assert "in layer 'inner/odd', " in refusal(model, "onnx")
 
 
 def test_a_converter_that_rejects_everything_accuses_no_layer():

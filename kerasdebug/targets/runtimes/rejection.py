@@ -6,8 +6,6 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import keras
-
 from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Trace
 from kerasdebug.errors import brief
 from kerasdebug.progress import progress
@@ -35,44 +33,48 @@ def reason(error: Exception) -> str:
 def located_reason(error: Exception, trace: Trace, attempt: Callable[[Plan], object]) -> str:
     """Add the layer, which is the last one of the shortest start of the model that is rejected.
 
-    `attempt` converts and runs what a plan records. The error's text only narrows the search: it
-    often names no operation, or a kind that healthy layers use too.
+    `attempt` converts and runs what a plan records. The error's text only says where to look
+    first: it often names no layer, or healthy ones too.
     """
     points, calls = Points(trace), trace.calls
     entries = [name for name, call in calls.items() if call.parent is None]
     edges = [edge for name in entries for edge in _edges(calls, name)]
-    ends = [edge for edge in edges[1:] if not calls[points.owner(edge)].is_graph]
-    named = _named_in(str(error), calls)
     # If the bare inputs are rejected, no layer is to blame.
-    suspects = [end for end in ends if points.owner(end) in named] or [edges[0], *ends]
+    ends = [edges[0], *(edge for edge in edges[1:] if not calls[points.owner(edge)].is_graph)]
+    named = _named_in(str(error), calls)
+    suspects = [at for at, end in enumerate(ends) if at and points.owner(end) in named]
 
     with progress("finding the layer that is rejected") as show:
 
         @functools.cache
         def failure(at: int) -> Exception | None:
-            if suspects[0] != edges[0] and at == len(suspects) - 1:
-                return error
-            show(points.owner(suspects[at]))
+            show(points.owner(ends[at]))
             try:
                 with quiet():
-                    attempt(_up_to(edges[: edges.index(suspects[at]) + 1], points, trace))
+                    attempt(_up_to(edges[: edges.index(ends[at]) + 1], points, trace))
             except Exception as found:
                 return found
             return None
 
-        at = _first(lambda at: failure(at) is not None, len(suspects))
-    if at == len(suspects) or suspects[at] == edges[0]:
+        first = _first(lambda at: failure(suspects[at]) is not None, len(suspects))
+        if first < len(suspects) and failure(suspects[first] - 1) is None:
+            at = suspects[first]
+        else:
+            at = _first(lambda at: failure(at) is not None, len(ends))
+    if at in (0, len(ends)):
         return reason(error)
-    owner = points.owner(suspects[at])
+    owner = points.owner(ends[at])
     place = f"layer {owner!r}" if owner else "the model's own code"
     return f"in {place}, {reason(failure(at) or error)}"
 
 
 def _named_in(text: str, calls: Mapping[str, Call]) -> set[str]:
-    """The rows that an operation in the text may belong to. Only a layer lends it its path."""
-    layers = {name for name in calls if isinstance(calls[name].operation, keras.Layer)} - {ROOT}
-    named = {name for name in layers if re.search(rf"(?<![\w.-]){re.escape(name)}(_\d+)?/", text)}
-    return named and named | (calls.keys() - layers)
+    """The rows whose paths are in the text. TensorFlow may have numbered each part."""
+
+    def pattern(name: str) -> str:
+        return r"(?<![\w.-])" + "".join(rf"{re.escape(x)}(_\d+)?/" for x in name.split("/"))
+
+    return {name for name in calls if name != ROOT and re.search(pattern(name), text)}
 
 
 def _first(holds: Callable[[int], bool], total: int) -> int:
