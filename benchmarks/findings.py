@@ -145,6 +145,19 @@ def claims() -> Run:
     return Run(stack(), loss="mse", y=y.astype("float32"))
 
 
+def tagger() -> Run:
+    is_padding = np.arange(6) > LABELS[:, None]
+    tags = [layers.Embedding(20_000, 8, mask_zero=True), dense("head", "sigmoid", 1)]
+    model = keras.Sequential([keras.Input((6,), dtype="int32"), *tags])
+    x, y = np.where(is_padding, 0, TOKENS % 50 + 1), np.where(is_padding, -1.0, TOKENS % 2)
+    return Run(model, loss="binary_crossentropy", x=x, y=y[..., None])
+
+
+class Stars(layers.Dense):
+    def call(self, x: Any) -> Any:
+        return 1 + 4 * super().call(x)
+
+
 def known_error(y: Any, out: Any) -> Any:
     return ops.square(ops.where(ops.isnan(y), 0.0, y) - out) * ops.cast(~ops.isnan(y), "float32")
 
@@ -247,6 +260,13 @@ BROKEN: dict[str, tuple[Callable[[], Run], str, str | None]] = {
         "unreachable_labels",
         "head",
     ),
+    "a few labels of 255 under a sigmoid": (
+        lambda: Run(
+            stack(activation="sigmoid"), loss="binary_crossentropy", y=255.0 * (X[:, :4] > 1.7)
+        ),
+        "unreachable_labels",
+        "head",
+    ),
     "a model that is frozen whole": (frozen, "no_gradient", None),
     "a loss with the wrong sign in one term": (
         lambda: Run(stack(), loss=lambda y, out: 2 * ops.stop_gradient(e := (y - out) ** 2) - e),
@@ -332,6 +352,17 @@ HEALTHY: dict[str, Callable[[], Run]] = {
     ),
     "a siamese pair, in which a bias cancels": siamese,
     "rare, huge labels": claims,
+    "counts in the hundreds under a Poisson loss": lambda: Run(
+        stack(activation="exponential", kernel_initializer="zeros"),
+        loss="poisson",
+        y=np.round(300 * np.exp(VALUES / 5)),
+    ),
+    "padded labels that a mask leaves out": tagger,
+    "ratings from a sigmoid that a layer stretches": lambda: Run(
+        keras.Sequential([keras.Input((16,)), Stars(4, "sigmoid")]),
+        loss="mse",
+        y=3 + 2 * np.tanh(VALUES),
+    ),
     "missing labels that the loss leaves out": lambda: Run(
         stack(), loss=known_error, y=np.where(X[:, :4] > 1, np.nan, VALUES)
     ),

@@ -237,7 +237,7 @@ class SummaryCallback(WatchingCallback):
                 self._profile.learn(whole.calls)
             self._has_graph = True
         models.log_rows(self._recorder, model, whole.calls, whole.rows, step)
-        if whole.rows.outputs and (found := label_measures(model, whole.calls, moment.batch)):
+        if found := label_measures(model, whole.calls, moment.batch):
             self._recorder.measures(found, step)
         tags = ["learning_rate", *(f"learning_rate/{n}" for n in range(2, len(whole.rates) + 1))]
         self._recorder.scalars(dict(zip(tags, whole.rates, strict=False)), step)

@@ -91,6 +91,7 @@ class Call:
             output of a sibling. For an output, one of its own inputs or a sublayer's output.
         children: The rows that it called.
         unshared_draws: Whether it drew random numbers that the other side can't be given.
+        gives_mask: For an outermost call, whether an output has a mask.
         error: What it raised, if it did.
         fused_into: The later row that answers for it, where its outputs are never made.
         grids: How the tensors that it answers for are quantized, for those that are.
@@ -110,6 +111,7 @@ class Call:
     sources: dict[Slot, Slot] = field(default_factory=dict)
     children: list[str] = field(default_factory=list)
     unshared_draws: bool = False
+    gives_mask: bool = False
     error: str | None = None
     fused_into: str | None = None
     grids: Mapping[Slot, Grid] = field(default_factory=dict)

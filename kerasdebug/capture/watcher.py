@@ -210,6 +210,8 @@ class Watcher:
     def _exchange_outputs(self, frame: _Frame, result: Any) -> list[Tensor]:
         call = frame.call
         call.result, tensors = Template.split(result)
+        if call.parent is None:
+            call.gives_mask = any(self._backend.get_mask(x) is not None for x in tensors)
         for position, tensor in enumerate(tensors):
             slot = self._note(call, "out", position, tensor, frame)
             tensors[position] = self._exchange(slot, tensor, call.sources.get(slot))

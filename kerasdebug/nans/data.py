@@ -24,10 +24,12 @@ def is_missing(values: Array) -> Array:
 
 
 def is_outlier(values: Array) -> Array:
-    """Far above 1, and above nine tenths of the tensor."""
+    """Far above 1 and above nine tenths of the tensor, in no more than a few examples."""
     sizes = np.abs(values[np.isfinite(values)]).astype(np.float64)
     usual = np.quantile(sizes, 0.9, method="lower") if sizes.size else 0
-    return np.asarray(np.isfinite(values) & (np.abs(values) > _OUTLYING * max(usual, 1)))
+    places = np.atleast_1d(np.isfinite(values) & (np.abs(values) > _OUTLYING * max(usual, 1)))
+    examples = np.count_nonzero(places.any(axis=tuple(range(1, places.ndim))))
+    return np.reshape(places & (examples <= max(len(places) / 4, 1)), values.shape)
 
 
 def bad_data(batch: Any, part: str, flaw: Flaw = is_missing) -> Origin | None:

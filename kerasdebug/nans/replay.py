@@ -39,12 +39,17 @@ class Verdict:
 
 
 class Replay:
-    """Starts from the tape's checkpoint, or else from the weights as they are now."""
+    """Starts from the tape's checkpoint, or else from the weights as they are now.
+
+    Attributes:
+        losses: The largest term at each step of the last run.
+    """
 
     def __init__(
         self, backend: Backend, engine: Engine, model: Any, tape: Tape, now: Mapping[int, Tensor]
     ) -> None:
         self._backend, self._engine, self._model, self._tape = backend, engine, model, tape
+        self.losses: list[float] = []
         self._variables = {id(v): v for v in tape.variables()}
         self._state = (
             {}
@@ -66,10 +71,12 @@ class Replay:
             return self._search(change)
 
     def _search(self, change: Callable[[Any], Any]) -> Verdict | None:
-        skipping_since = None
+        skipping_since, self.losses = None, []
         for step, batch, chance in self._steps():
             scene = self._scene(batch := change(batch), chance)
             record, origin = scene.record, scene.before_backward()
+            terms = (abs(float(as_array(x))) for x in record.losses.values())
+            self.losses.append(max(terms, default=0.0))
             if origin is not None and origin.kind == "nan_labels":
                 # A loss may leave out missing labels. They are to blame if all is well without.
                 other = self._scene(mended(batch, "labels"), chance)

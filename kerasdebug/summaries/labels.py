@@ -1,4 +1,4 @@
-"""Whether a model's output can take the values of its labels at all."""
+"""What a batch's labels are to a model: whether its output can take their values at all."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ import keras
 import numpy as np
 
 from kerasdebug.capture.calls import ROOT, Call
-from kerasdebug.capture.entries import has_custom_step
 from kerasdebug.summaries.roles import function_of, origin_of
 from kerasdebug.summaries.tensors import as_array
 
@@ -16,17 +15,28 @@ _RANGES = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1), "relu": (0, ma
 # Such as the overshoot of a resized image.
 _MARGIN = 0.05
 # These take labels of any size, or turn them into others.
-_FREE_LOSSES = ("cosine", "hinge", "sparse", "circle", "ctc")
+_FREE_LOSSES = ("cosine", "hinge", "categorical", "circle", "ctc")
 
 
 def label_measures(model: Any, calls: Mapping[str, Call], batch: Any) -> dict[str, Any]:
-    """Only for one output under a stock loss: other code may give odd labels a meaning."""
+    """What the health rules need to know of the labels and the loss."""
+    losses = [keras.losses.get(x) for x in keras.tree.flatten(model.loss) if x is not None]
+    names = [getattr(x, "__name__", type(x).__name__).lower() for x in losses]
+    found = {"counts": {"total": 1}} if any("poisson" in name for name in names) else {}
+    # Other code may give odd labels a meaning.
+    is_stock = all(map(_is_stock, (*losses, model.compute_loss, model.train_step)))
+    if is_stock and len(names) == 1 and not any(word in names[0] for word in _FREE_LOSSES):
+        return found | _unreachable(model, calls, batch)
+    return found
+
+
+def _unreachable(model: Any, calls: Mapping[str, Call], batch: Any) -> dict[str, Any]:
     root = calls.get(ROOT)
-    if root is None or len(slots := root.slots("out")) != 1 or not _has_stock_loss(model):
+    if root is None or len(slots := root.slots("out")) != 1 or root.gives_mask:
         return {}
     call = calls[origin_of(slots[0], calls).row]
     _, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
-    bounds = _RANGES.get(function_of(call))
+    bounds = _RANGES.get(function_of(call)) if _is_stock(call.operation.call) else None
     if bounds is None or weights is not None or not keras.ops.is_tensor(labels):
         return {}
     values = as_array(labels).astype(np.float32)
@@ -35,17 +45,12 @@ def label_measures(model: Any, calls: Mapping[str, Call], batch: Any) -> dict[st
     outside = (values < bounds[0] - _MARGIN) | (values > bounds[1] + _MARGIN)
     if not outside.any() or not np.isfinite(values).all():
         return {}
+    low, high = float(values.min()), float(values.max())
     return {
         "unreachable": {call.name or model.name: float(outside.mean())},
-        "labels": {"low": float(values.min()), "high": float(values.max())},
+        "labels": {"low": low, "high": high, "beyond": max(bounds[0] - low, high - bounds[1])},
     }
 
 
-def _has_stock_loss(model: Any) -> bool:
-    losses = keras.tree.flatten(model.loss)
-    if len(losses) != 1 or losses[0] is None or has_custom_step(model):
-        return False
-    loss = keras.losses.get(losses[0])
-    name = getattr(loss, "__name__", type(loss).__name__).lower()
-    is_stock = all(x.__module__.startswith("keras.") for x in (loss, model.compute_loss))
-    return is_stock and not any(word in name for word in _FREE_LOSSES)
+def _is_stock(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("keras.")

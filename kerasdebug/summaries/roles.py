@@ -12,6 +12,7 @@ _NORMALIZING = (
     keras.layers.BatchNormalization,
     keras.layers.GroupNormalization,
     keras.layers.LayerNormalization,
+    keras.layers.RMSNormalization,
     keras.layers.UnitNormalization,
 )
 # These leave it as it is.

@@ -222,6 +222,13 @@ def test_an_outlier_is_named_at_its_own_step_if_a_replay_without_it_stays_finite
     assert "example 2 of this batch has 1e+09 in its input, at index [7]" in finding.message
 
 
+def test_an_outlier_is_not_blamed_in_a_run_that_blows_up_without_it(tmp_path):
+    x = spoilt(X, 5e4, step=0)
+    run = Run(stack(dense("a")), keras.optimizers.SGD(10.0), "mse", x=x)
+    run.train(tmp_path, 8, **DEFAULT)
+    assert [x.kind for x in kd.findings(tmp_path) if "nan" in x.kind] == ["nan_update"]
+
+
 def test_an_outlier_that_the_model_clips_is_not_blamed(tmp_path):
     model = stack(Apply(lambda x: ops.minimum(x, 3), "clip"), Apply(ops.log, "log"), dense("a"))
     x = spoilt(spoilt(np.exp(X), 1e9, step=3), 0, step=5)

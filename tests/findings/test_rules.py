@@ -132,6 +132,14 @@ def test_a_loss_diverges_only_if_it_goes_on_or_gives_back_what_was_learned(losse
     assert found == [("diverging_loss", None, step) for step in steps]
 
 
+@pytest.mark.parametrize(("added", "found"), [(0.0, 1), (0.8, 0)])
+def test_a_term_that_is_phased_in_may_take_back_what_was_learned(added, found):
+    steps = [snapshot(100 * n, loss) for n, loss in enumerate([2, 0.05, 1.5, 1.6])]
+    for now in steps[2:]:
+        now.scalars["loss/add_loss_raw"] = added
+    assert len(judge(steps)) == found
+
+
 def findings_of_losses(losses, log_dir):
     """As a callback logs them: each in the average, and every hundredth in the file."""
     recorder, found = Recorder(log_dir, 0.9), []

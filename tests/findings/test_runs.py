@@ -15,6 +15,7 @@ QUICK = (
     "a sigmoid on labels in the tens",
     "a model that is frozen whole",
     "a siamese pair, in which a bias cancels",
+    "padded labels that a mask leaves out",
 )
 
 

@@ -7,6 +7,7 @@ from kerasdebug.stats.snapshot import Snapshot
 
 _MOST = 0.9
 _SOME = 0.1
+_FAR_LABEL = 10.0
 _FLOAT16_MAX = 65504.0
 _LARGE_INPUT = 20.0
 # Several pretrained networks expect pixels from which only the mean was taken.
@@ -34,18 +35,19 @@ def unscaled_inputs(now: Snapshot, past: History) -> Signs | None:
 
 
 def unreachable_labels(now: Snapshot, past: History) -> Signs | None:
-    if not now.activations:
+    if not now.has_parts:
         return None
     low, high = (now.measure("labels").get(end, math.nan) for end in ("low", "high"))
-    return {
-        row: Sign(
-            f"The model can't give {share:.0%} of its labels: they go from {low:.3g} to "
-            f"{high:.3g}, past the range of the activation of {row}.",
-            is_enough=past.previous is None or row in past.ongoing,
-        )
-        for row, share in now.measure("unreachable").items()
-        if share >= _SOME
-    }
+    signs: dict[str | None, Sign] = {}
+    for row, share in now.measure("unreachable").items():
+        if share >= _SOME or now.measure("labels").get("beyond", 0) > _FAR_LABEL:
+            some = f"{share:.0%}" if share >= 0.01 else "a few"
+            signs[row] = Sign(
+                f"The model can't give {some} of its labels: they go from {low:.3g} to "
+                f"{high:.3g}, past the range of the activation of {row}.",
+                is_enough=past.previous is None or row in past.ongoing,
+            )
+    return signs
 
 
 def dead_units(now: Snapshot, past: History) -> Signs | None:

@@ -20,7 +20,10 @@ def diverging_loss(now: Snapshot, past: History) -> Signs | None:
     start, earlier = max(abs(first), _SMALL_LOSS), past.ongoing.get(None)
     # Rare, huge labels throw an average far up, but leave most batches as they were.
     easiest, usual = (_recent(now, measure, loss) for measure in ("least_loss", "median_loss"))
-    has_given_back = least < first / 10 and loss > max(first / 2, _SMALL_LOSS)
+    # A term that is phased in, such as a VAE's, takes back by design what the rest has gained.
+    raw = now.losses("raw")
+    is_phased_in = raw.get("add_loss", 0) > max(raw.get("total", 0), 0) / 5
+    has_given_back = least < first / 10 and loss > max(first / 2, _SMALL_LOSS) and not is_phased_in
     # A clipped cross-entropy collapses to a ceiling, and grows no further.
     if least > 0 and (has_given_back or loss > max(5 * least, 2 * start)):
         evidence = f"The loss diverges: it had fallen to {least:.3g}, and is now {loss:.3g}."
@@ -32,7 +35,8 @@ def diverging_loss(now: Snapshot, past: History) -> Signs | None:
         is_enough = goes_on or (is_new and loss > 1000 * start and easiest > loss / 10)
         evidence = f"The loss diverges: it has grown from {first:.3g} to {loss:.3g}."
         return {None: Sign(evidence, loss, is_enough=is_enough)}
-    if loss < -100 * max(start, 1):
+    # The best loss of a Poisson model lies far below 0.
+    if loss < -100 * max(start, 1) and not now.measure("counts"):
         evidence = f"The loss falls without end: it has gone from {first:.3g} to {loss:.3g}."
         return {
             None: Sign(evidence, loss, is_enough=earlier is not None and loss < 2 * earlier.value)
