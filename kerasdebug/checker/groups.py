@@ -56,7 +56,7 @@ class GroupJudge:
         first = None
         for name in faults:
             may_inherit = first is not None or found[name].judgement.verdict == "precision"
-            if may_inherit and self._is_off_range(name, found[name].slot):
+            if may_inherit and self._is_off_range(name, found[name].slot, first is not None):
                 blamed = "earlier layers' rounding" if first is None else self._label(first)
                 cause = f"it is fed values that {blamed} has already spoiled."
                 found[name] = replace(found[name], judgement=unchecked(cause), harm=math.nan)
@@ -127,7 +127,9 @@ class GroupJudge:
             return Outcome(unchecked(cause))
         if not first:
             cause = "the target has no tensor that stands for it."
-            return Outcome(OK if call.children else unchecked(cause))
+            outputs = call.slots("out")  # As an augmentation does at inference, with the inputs.
+            hands_on = bool(outputs) and all(slot in call.sources for slot in outputs)
+            return Outcome(OK if call.children or hands_on else unchecked(cause))
         final = self._second[name]
         failed = self._failed(name, final)
         # A row that only hands on a sublayer's tensor is told by what it computes itself.
@@ -214,15 +216,20 @@ class GroupJudge:
             if slot not in self._first[name] or slot.row == name
         )
 
-    def _is_off_range(self, name: str, slot: Slot | None) -> bool:
-        """Whether what it is fed gives values unlike those that its scales were calibrated on."""
+    def _is_off_range(self, name: str, slot: Slot | None, follows_fault: bool) -> bool:
+        """Whether what it is fed gives values unlike those that its scales were calibrated on.
+
+        Behind a fault its inputs count too, since a sigmoid hides how far its logits have moved.
+        """
         passes, grid = self._passes, slot and self._calls[name].grids.get(slot)
         if slot is None or not grid or not grid.step:
             return False
-        plain, fed = (
-            passes.backend.to_numpy(x.values[slot]) for x in (passes.plain, passes.expected)
+        slots = [slot, *(passes.expected.calls[name].slots("in") if follows_fault else ())]
+        pairs = (
+            [passes.backend.to_numpy(x.values[each]) for x in (passes.plain, passes.expected)]
+            for each in slots
         )
-        return relative_error(plain, fed) > limits.LOST_SIGNAL
+        return any(relative_error(*pair) > limits.LOST_SIGNAL for pair in pairs)
 
     def _explain(self, name: str, slot: Slot, measured: Measurement) -> Judgement:
         passes, call = self._passes, self._passes.expected.calls[name]

@@ -13,6 +13,7 @@ from kerasdebug.diff.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.records import Metrics
 from kerasdebug.diff.rounding import rounded
+from kerasdebug.diff.verdicts import RAISES
 from kerasdebug.targets.protocol import Target
 
 # Measuring noise takes four passes, so it is reused until the error has grown this many times.
@@ -52,6 +53,9 @@ class OutputJudge:
         for entry in passes.subject.entries:
             if error := untouched.calls[entry.name].error:
                 return Metrics("unchecked", cause=f"the model raised on the target ({error}).")
+        # The other rows were given the reference's values in its place. A user's run gets none.
+        if raised := next((call for call in passes.own.calls.values() if call.error), None):
+            return Metrics("unchecked", cause=f"{raised.name} {RAISES} ({raised.error}).")
         if not slots or any(slot in feeds for slot in slots):
             return Metrics("unchecked", cause="the model gives no tensor that can be compared.")
         if not passes.target.takes_feeds and any(slot.role == "out" for slot in feeds):

@@ -26,6 +26,7 @@ from kerasdebug.diff.rounding import rounded
 from kerasdebug.diff.verdicts import RANDOM, Evidence, Judgement, RowType, is_healthy, unchecked
 from kerasdebug.errors import brief
 from kerasdebug.targets.protocol import Target, ends_the_check
+from kerasdebug.targets.second_model import config_of
 
 OK = Judgement("ok")
 
@@ -91,6 +92,8 @@ class RowJudge:
         slot = worst_of(first)
         outcome = Outcome(OK, slot, first[slot], first[slot])
         failed = [slot for slot in slots if not is_healthy(first[slot])]
+        if not failed and (other := self._other_draws(name)):
+            return replace(outcome, judgement=other)
         if not failed:
             is_void = first[slots[0]].is_void  # Its first output.
             return replace(outcome, judgement=unchecked(verdicts.VOID)) if is_void else outcome
@@ -106,6 +109,21 @@ class RowJudge:
                 return RowJudge(passes, passes.reference, self._tolerance).judge(name, explain)
             cause = f"it differs, but raised when run alone to find out why ({brief(error)})."
             return replace(outcome, judgement=unchecked(cause))
+
+    def _other_draws(self, name: str) -> Judgement | None:
+        """Both sides were handed the same draws, which hides how each would have drawn."""
+        passes, call = self._passes, self._passes.expected.calls[name]
+        if not call.slots("draw"):
+            return None
+        layers = [x.layer_of(name, call.operation) for x in (passes.reference, passes.target)]
+        if layers[0] is layers[1]:
+            return None
+        ours, theirs = map(config_of, layers)
+        for key in sorted(ours.keys() & theirs.keys()):
+            is_number = any(isinstance(x, float) for x in keras.tree.flatten(ours[key]))
+            if is_number and keras.tree.flatten(ours[key]) != keras.tree.flatten(theirs[key]):
+                return verdicts.other_draws(key, ours[key], theirs[key])
+        return None
 
     def _look_again(
         self, name: str, failed: list[Slot], first: Mapping[Slot, Measurement], explain: bool

@@ -142,9 +142,8 @@ def beyond_rounding(
     outliers = "look for an outlier in its weights or inputs, which stretches their scale"
     if doubt:
         return Judgement("wrong", "computes something else", f"{what}; {doubt}, then {outliers}.")
-    return Judgement(
-        "precision", f"loses precision in {grid.name}", f"{what}; {outliers}, {_KEEP_FLOAT}."
-    )
+    cause = f"{what}; {outliers}, {_KEEP_FLOAT}. If there is none, its kernel may be at fault."
+    return Judgement("precision", f"loses precision in {grid.name}", cause)
 
 
 def _steps(grid: Grid, measured: Measurement) -> float:

@@ -10,6 +10,7 @@ from kerasdebug.diff import render
 from kerasdebug.diff.export import Export
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
+from kerasdebug.diff.verdicts import RAISES
 from kerasdebug.errors import KerasDebugWarning
 
 
@@ -76,8 +77,8 @@ class Report:
         """Raise an AssertionError that holds this report, unless it is `ok`.
 
         Args:
-            ignore: Globs of layers whose verdicts don't count. An ignored fault also excuses
-                the outputs, which inherit its error.
+            ignore: Globs of layers whose verdicts don't count. An ignored layer that is at fault,
+                or raises, also excuses the outputs.
             strict: Whether an unchecked layer fails too.
         """
         __tracebackhide__ = True
@@ -86,7 +87,9 @@ class Report:
         verdicts = {row.verdict for row in counted}
         if verdicts & FAULTS or "ok" not in verdicts:
             raise AssertionError(str(self))
-        if self.output.verdict != "ok" and not self.faults:
+        raising = {row.name for row in self.layers if row.forward.symptom == RAISES}
+        is_excused = self.faults or (raising and raising.isdisjoint(row.name for row in counted))
+        if self.output.verdict != "ok" and not is_excused:
             raise AssertionError(str(self))
         if strict and "unchecked" in verdicts:
             raise AssertionError(f"strict=True rejects unchecked layers.\n{self}")

@@ -94,6 +94,14 @@ def raised(error: str) -> Judgement:
     return Judgement("unchecked", RAISES, f"it raised on the target ({error}).")
 
 
+def other_draws(setting: str, reference: object, target: object) -> Judgement:
+    return Judgement("wrong", "draws other random numbers", f"{sides(setting, reference, target)}.")
+
+
+def sides(what: str, reference: object, target: object) -> str:
+    return f"its {what} is {reference} on the reference and {target} on the target"
+
+
 def is_healthy(measured: Measurement) -> bool:
     """Within the limits, and not so far off that the limits must be too loose."""
     is_tiny = measured.size < limits.MIN_ELEMENTS_FOR_SHARES and measured.limit < 1
@@ -126,7 +134,8 @@ def judge(evidence: Evidence) -> Judgement:
         )
         return Judgement("precision", f"is unstable in {name}", cause)
     also = ", and still does in float32" if evidence.number_format.is_half else ""
-    cause = f"{_difference(measured)} from the same inputs{also}; {_next_step(evidence)}."
+    same = "" if evidence.known_difference else " from the same inputs"  # It may be rewired.
+    cause = f"{_difference(measured)}{same}{also}; {_next_step(evidence)}."
     return Judgement("wrong", "computes something else", cause)
 
 

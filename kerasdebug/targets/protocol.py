@@ -60,5 +60,9 @@ class Target(ABC):
         """A known way in which this side's layer differs from the reference's `operation`."""
         return None
 
+    def layer_of(self, row: str, operation: object) -> object:
+        """This side's layer in the place of the subject's `operation`."""
+        return operation
+
     def close(self) -> None:  # noqa: B027
         """Free what garbage collection would free too late, such as a process."""

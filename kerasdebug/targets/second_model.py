@@ -17,6 +17,7 @@ from kerasdebug.capture.wiring import links_of, untangled
 from kerasdebug.diff.limits import QUANTIZED
 from kerasdebug.diff.quantized import Grid
 from kerasdebug.diff.records import Side
+from kerasdebug.diff.verdicts import sides
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.structure.differences import differences
 from kerasdebug.structure.matching import match
@@ -56,6 +57,7 @@ class SecondModel(Target):
         self._shares_weights = shares_weights
         self._theirs: dict[str, str] = {}  # Its row names, by the first model's.
         self._calls: dict[str, Call] = {}  # Its calls, likewise.
+        self._rewired: dict[str, str] = {}  # How the rows that are fed by others differ.
         self._grids: dict[str, Grid] = {}  # The rows that the two models quantize differently.
 
     @functools.cached_property
@@ -83,6 +85,7 @@ class SecondModel(Target):
             return self
         wide = SecondModel(self._backend, self._model, place, self._first, self._shares_weights)
         wide._theirs, wide._calls, wide._grids = self._theirs, self._calls, self._grids
+        wide._rewired = self._rewired
         return wide
 
     def require_really_ran(self, trace: Trace, role: str) -> None:
@@ -106,14 +109,19 @@ class SecondModel(Target):
             calls[name].grids = dict.fromkeys(calls[name].slots("out"), self._grids[name])
         return Trace(calls, _rename(trace.values, first_names))
 
+    def layer_of(self, row: str, operation: object) -> object:
+        return self._calls[row].operation
+
     def explain(self, subject: Subject, row: str, operation: Any) -> str | None:
+        if row in self._rewired:
+            return self._rewired[row]
         other = self._calls[row].operation
         if type(other) is not type(operation):
-            return _sides("class", type(operation).__name__, type(other).__name__)
-        ours, theirs = _settings(operation), _settings(other)
+            return sides("class", type(operation).__name__, type(other).__name__)
+        ours, theirs = config_of(operation), config_of(other)
         for key in sorted(ours.keys() & theirs.keys()):
             if ours[key] != theirs[key]:
-                return _sides(key, repr(ours[key]), repr(theirs[key]))
+                return sides(key, repr(ours[key]), repr(theirs[key]))
         if not self._shares_weights and row not in self._grids:
             pairs = zip(
                 getattr(operation, "weights", ()), getattr(other, "weights", ()), strict=False
@@ -155,7 +163,10 @@ class SecondModel(Target):
             names[one] = other
         self._theirs = names
         self._calls = {name: second.calls[other] for name, other in names.items()}
+        renamed = _rename_calls(second.calls, {other: name for name, other in names.items()})
         for name, call in self._calls.items():
+            if rewiring := _rewiring(first.calls[name], renamed[name]):
+                self._rewired[name] = rewiring
             modes = [_quantization(each.operation) for each in (first.calls[name], call)]
             if modes[0] != modes[1]:
                 self._grids[name] = Grid(max(filter(None, modes), key=lambda m: QUANTIZED[m].step))
@@ -198,6 +209,18 @@ def transplant(
         weights={**subject.weights, **moved.weights},
         variables={**subject.variables, **moved.variables},
     )
+
+
+def _rewiring(first: Call, second: Call) -> str | None:
+    def label(source: Slot) -> str:
+        owner = source.row or "the model"
+        return f"input {source.position} of {owner}" if source.role == "in" else owner
+
+    for slot in first.slots("in"):
+        ours, theirs = first.sources.get(slot), second.sources.get(slot)
+        if ours and theirs and label(ours) != label(theirs):
+            return sides(f"input {slot.position}", label(ours), label(theirs))
+    return None
 
 
 def _quantization(operation: Any) -> str | None:
@@ -256,11 +279,8 @@ def _rename_calls(calls: Mapping[str, Call], names: Mapping[str, str]) -> dict[s
     }
 
 
-def _sides(what: str, reference: str, target: str) -> str:
-    return f"its {what} is {reference} on the reference and {target} on the target"
-
-
-def _settings(operation: Any) -> dict[str, Any]:
+def config_of(operation: Any) -> dict[str, Any]:
+    """The settings that may change what a layer computes."""
     try:
         config = operation.get_config()
     except NotImplementedError:

@@ -168,6 +168,15 @@ def test_values_that_earlier_rounding_pushes_out_of_range_are_not_held_against_a
 
 
 @only_on("tensorflow")
+def test_a_sigmoid_whose_logits_an_earlier_fault_pushes_out_of_range_is_not_accused():
+    x = np.float32(normal(32, 4) * [10, 1, 200, 1] + [50, 0, 1000, 0])
+    norm = layers.Normalization(mean=x.mean(axis=0), variance=x.var(axis=0), name="norm")
+    head = layers.Dense(1, "sigmoid", bias_initializer=keras.initializers.Constant(1))
+    model = chain(x, norm, layers.Dense(16, "relu"), head)
+    assert names(kd.compare(model, x, "litert:int8").faults) == ["norm"]
+
+
+@only_on("tensorflow")
 def test_a_word_is_never_told_to_calibrate_on_the_batch_that_it_was_calibrated_on():
     x = normal(16, 8) * np.float32([30] + [1] * 15)[:, None]
     model = chain(x, layers.Dense(8), layers.LayerNormalization(name="norm"), layers.Dense(4))

@@ -152,6 +152,20 @@ def test_a_file_of_another_model_is_refused(shipped, runtime, tmp_path):
 
 
 @needs_tensorflow
+def test_a_stateful_layer_is_calibrated_on_inputs_in_their_order():
+    x = [normal(4, 5, 3), 50 * normal(4, 2)]
+    inputs = [keras.Input(batch_shape=each.shape) for each in x]
+    parts = layers.LSTM(6, stateful=True)(inputs[0]), layers.Dense(6)(inputs[1])
+    kd.compare(seeded(keras.Model(inputs, parts)), x, "litert:int8").assert_ok()
+
+
+@needs_tensorflow
+def test_an_augmentation_that_hands_on_the_inputs_is_no_gap():
+    model = chain(IMAGES, layers.RandomFlip(), layers.Conv2D(2, 3))
+    kd.compare(model, IMAGES, "onnx").assert_ok(strict=True)
+
+
+@needs_tensorflow
 def test_inputs_and_outputs_are_paired_in_any_order(tmp_path):
     a, b = keras.Input((5,)), keras.Input((5,))
     first, second = layers.Dense(4)(a), layers.Dense(4, activation="tanh")(b)

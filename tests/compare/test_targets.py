@@ -1,12 +1,14 @@
 """Targets: their words, second models, and what is refused."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
 import kerasdebug as kd
-from tests.support import BACKEND, Scaled, chain, names, normal, only_on, row
+from tests.support import BACKEND, Scaled, chain, names, normal, only_on, row, seeded
 
 pytestmark = pytest.mark.every_backend
 
@@ -142,6 +144,52 @@ def test_a_second_models_fault_says_how_the_layers_differ(other, reason):
     report = kd.compare(small(layers.LayerNormalization(name="norm")), X, small(other()))
     assert [(fault.name, fault.verdict) for fault in report.faults] == [("norm", "wrong")]
     assert reason in report.culprit.cause
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"), [(layers.GaussianNoise, "stddev"), (layers.RandomBrightness, "factor")]
+)
+def test_shared_draws_dont_hide_that_two_models_draw_differently(kind, setting):
+    x = normal(4, 5, 5, 3)
+    first, same, other = (
+        chain(x, kind(each, name="n"), layers.Dense(2)) for each in (0.1, 0.1, 0.9)
+    )
+    same.trainable = False
+    kd.compare(first, x, same, training=True, gradients=False).assert_ok()
+    report = kd.compare(first, x, other, training=True)
+    assert names(report.faults) == ["n"]
+    assert re.match(rf"its {setting} is .*0.1.* on the reference and .*0.9", report.culprit.cause)
+    assert names(kd.compare(first, x, "eager", reference=other, training=True).faults) == ["n"]
+    kd.compare(first, x, other).assert_ok()
+
+
+def test_a_skip_from_another_layer_is_told_as_such():
+    def build(skip):
+        x = keras.Input((6,))
+        hidden = [x]
+        for name in "abc":
+            hidden.append(layers.Dense(6, name=name)(hidden[-1]))
+        return seeded(keras.Model(x, layers.Add(name="add")([hidden[skip], hidden[-1]])))
+
+    report = kd.compare(build(2), X, build(1))
+    assert names(report.faults) == ["add"]
+    assert report.culprit.cause.endswith(
+        "%; its input 0 is b on the reference and a on the target."
+    )
+
+
+def test_a_model_whose_layer_raises_on_the_target_does_not_pass():
+    class Picky(layers.Layer):
+        def call(self, x):
+            if self.compute_dtype == "bfloat16":
+                raise TypeError("no such kernel")
+            return x
+
+    report = kd.compare(small(Picky(name="picky")), X, "mixed_bfloat16")
+    assert (report.ok, report.faults, names(report.unchecked)) == (False, [], ["picky"])
+    with pytest.raises(AssertionError, match="outputs are unchecked: picky raises on the target"):
+        report.assert_ok()
+    report.assert_ok(ignore="picky")
 
 
 def test_a_lost_mask_is_the_fault_of_the_layer_that_should_make_it():

@@ -98,7 +98,9 @@ def _with_tensorflow(serve: Function, batch: list[Array], word: str) -> bytes:
     if word == _CALIBRATED:
         if loops := [op.name for op in operations if op.type.endswith("While")]:
             raise ValueError(f"error: a loop crashes TensorFlow's int8 calibration\n{loops[0]}")
-        converter.representative_dataset = lambda: [dict(zip(names, batch, strict=True))]
+        # A layer's state makes the converter drop the signature, and with it the names.
+        sample = batch if concrete.variables else dict(zip(names, batch, strict=True))
+        converter.representative_dataset = lambda: [sample]
     try:
         return bytes(converter.convert())
     except Exception as error:
