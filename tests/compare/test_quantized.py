@@ -169,11 +169,13 @@ def test_values_that_earlier_rounding_pushes_out_of_range_are_not_held_against_a
 
 @only_on("tensorflow")
 def test_a_sigmoid_whose_logits_an_earlier_fault_pushes_out_of_range_is_not_accused():
-    x = np.float32(normal(32, 4) * [10, 1, 200, 1] + [50, 0, 1000, 0])
-    norm = layers.Normalization(mean=x.mean(axis=0), variance=x.var(axis=0), name="norm")
-    head = layers.Dense(1, "sigmoid", bias_initializer=keras.initializers.Constant(1))
-    model = chain(x, norm, layers.Dense(16, "relu"), head)
-    assert names(kd.compare(model, x, "litert:int8").faults) == ["norm"]
+    """LiteRT's int8 one-hot gives 0.5 where 0 belongs."""
+    ids = keras.Input((), dtype="int32")
+    hot = layers.CategoryEncoding(6, "one_hot", name="hot")(ids)
+    head = layers.Dense(1, "sigmoid", kernel_initializer=keras.initializers.Constant(-0.1))
+    model = keras.Model(ids, [head(hot), hot])
+    report = kd.compare(model, np.arange(32, dtype="int32") % 6, "litert:int8")
+    assert names(report.faults) == ([] if report.output_error < 0.05 else ["hot"])
 
 
 @only_on("tensorflow")
