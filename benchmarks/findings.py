@@ -150,7 +150,7 @@ def tagger() -> Run:
     tags = [layers.Embedding(20_000, 8, mask_zero=True), dense("head", "sigmoid", 1)]
     model = keras.Sequential([keras.Input((6,), dtype="int32"), *tags])
     x, y = np.where(is_padding, 0, TOKENS % 50 + 1), np.where(is_padding, -1.0, TOKENS % 2)
-    return Run(model, loss="binary_crossentropy", x=x, y=y[..., None])
+    return Run(model, loss="mse", x=x, y=y[..., None])
 
 
 class Stars(layers.Dense):
@@ -261,9 +261,7 @@ BROKEN: dict[str, tuple[Callable[[], Run], str, str | None]] = {
         "head",
     ),
     "a few labels of 255 under a sigmoid": (
-        lambda: Run(
-            stack(activation="sigmoid"), loss="binary_crossentropy", y=255.0 * (X[:, :4] > 1.7)
-        ),
+        lambda: Run(stack(activation="sigmoid"), loss="mse", y=255.0 * (X[:, :4] > 1.7)),
         "unreachable_labels",
         "head",
     ),

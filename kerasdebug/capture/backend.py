@@ -360,9 +360,13 @@ def dtype_of(tensor: Tensor) -> str:
     return _dtype_name(tensor.dtype)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Neither ragged nor sparse."""
+    return not any(hasattr(tensor, name) for name in ("to_tensor", "dense_shape", "todense"))
+
+
 def is_dense_float(tensor: Tensor) -> bool:
-    is_composite = any(hasattr(tensor, name) for name in ("to_tensor", "dense_shape", "todense"))
-    return dtype_of(tensor) in FORMATS and not is_composite
+    return dtype_of(tensor) in FORMATS and is_dense(tensor)
 
 
 def shape_of(tensor: Tensor) -> tuple[int | None, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasdebug.capture.backend import Backend, dtype_of, is_dense_float
+from kerasdebug.capture.backend import Backend, dtype_of, is_dense, is_dense_float
 from kerasdebug.capture.calls import Call, Plan, Pull, Slot, Tensor
 from kerasdebug.capture.dry_step import StepRecord
 from kerasdebug.capture.entries import subject_of_batch
@@ -207,7 +207,9 @@ class Scene:
         """Whole numbers count only where there are no others, as in an embedding."""
         tensors = [self.record.values.get(slot) for slot in call.slots(role)]
         floats = [x for x in tensors if x is not None and is_dense_float(x)]
-        return _span_of(floats or [x for x in tensors if x is not None and "int" in dtype_of(x)])
+        return _span_of(
+            floats or [x for x in tensors if x is not None and is_dense(x) and "int" in dtype_of(x)]
+        )
 
     def _labels_span(self) -> Span:
         leaves = keras.tree.flatten(keras.utils.unpack_x_y_sample_weight(self._batch)[1])

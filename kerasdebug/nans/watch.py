@@ -20,6 +20,7 @@ from kerasdebug.nans.tape import Kept, Tape, value_of
 from kerasdebug.stats.findings import Finding
 
 _BLOWN_UP = 1e3
+# A loss that grows so many times in a replay without the outlier has another cause.
 _RISEN = 10
 _IN_DATA = ("nan_input", "nan_labels")
 _LOWER_RATE = "Divide the learning rate by 10 or 100, clip the gradients, and scale the inputs."
@@ -180,7 +181,7 @@ class NanWatch:
             found = [(at, x) for at, batch in earlier if (x := bad_data(batch, part, is_outlier))]
             if found and not replay.run(functools.partial(mended, part=part, flaw=is_outlier)):
                 if replay.losses[-1] > _RISEN * max(replay.losses[0], 1):
-                    return None  # It was on its way up in any case.
+                    return None
                 at, origin = found[-1]
                 proof = f"Step {verdict.step} overflows, and stays finite in a replay without it."
                 return _finding(replace(origin, evidence=f"{origin.evidence} {proof}"), at)

@@ -7,9 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasdebug.capture.backend import dtype_of, is_dense
 from kerasdebug.capture.calls import ROOT, Call
 from kerasdebug.summaries.roles import function_of, origin_of
-from kerasdebug.summaries.tensors import as_array
+from kerasdebug.summaries.tensors import as_array, is_real
 
 _RANGES = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf)}
 # Such as the overshoot of a resized image.
@@ -37,9 +38,10 @@ def _unreachable(model: Any, calls: Mapping[str, Call], batch: Any) -> dict[str,
     call = calls[origin_of(slots[0], calls).row]
     _, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
     bounds = _RANGES.get(function_of(call)) if _is_stock(call.operation.call) else None
-    if bounds is None or weights is not None or not keras.ops.is_tensor(labels):
+    is_plain = hasattr(labels, "dtype") and is_dense(labels) and is_real(dtype_of(labels))
+    if bounds is None or weights is not None or not is_plain:
         return {}
-    values = as_array(labels).astype(np.float32)
+    values = np.atleast_1d(as_array(labels)).astype(np.float32)
     if not values.size or values[0].size != math.prod(x or 0 for x in root.shapes[slots[0]][1:]):
         return {}
     outside = (values < bounds[0] - _MARGIN) | (values > bounds[1] + _MARGIN)
