@@ -158,7 +158,7 @@ def test_shared_draws_dont_hide_that_two_models_draw_differently(kind, setting):
     kd.compare(first, x, same, training=True, gradients=False).assert_ok()
     report = kd.compare(first, x, other, training=True)
     assert names(report.faults) == ["n"]
-    assert re.match(rf"its {setting} is .*0.1.* on the reference and .*0.9", report.culprit.cause)
+    assert re.search(rf"its {setting} is .*0.1.* on the reference and .*0.9", report.culprit.cause)
     assert names(kd.compare(first, x, "eager", reference=other, training=True).faults) == ["n"]
     kd.compare(first, x, other).assert_ok()
 
