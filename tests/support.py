@@ -16,6 +16,9 @@ BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parent.parent
 # The cheapest execution that traces, and so sees the model as a compiler does.
 TRACED = {"tensorflow": "graph", "jax": "xla", "torch": "eager"}[BACKEND]
+_KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
+# Older Keras fetches TensorFlow's batches inside its graph, and a tiny model can't pay to see them.
+HIDES_BATCHES = BACKEND == "tensorflow" and _KERAS < (3, 16)
 
 
 def only_on(*backends):

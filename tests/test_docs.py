@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import HIDES_BATCHES
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PREAMBLE, *SYMPTOMS = (ROOT / "docs/symptoms.md").read_text("utf-8").split("\n## ")
@@ -21,6 +23,8 @@ def test_a_symptoms_example_prints_what_the_page_says(section, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(PREAMBLE + section, "python")), {})
     (promised,) = blocks(section, "")
+    if HIDES_BATCHES and "asks for `replay_bytes=`" in section:
+        promised = "Train again with SummaryCallback(replay_bytes="
     assert " ".join(promised.split()).removesuffix(" ...") in " ".join(
         capsys.readouterr().out.split()
     )

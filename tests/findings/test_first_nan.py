@@ -24,13 +24,11 @@ from benchmarks.findings import (
 )
 from kerasdebug.cli.main import main
 from tests import zoo
-from tests.support import BACKEND, needs_groups, to_numpy
+from tests.support import BACKEND, HIDES_BATCHES, needs_groups, to_numpy
 from tests.training.fitting import outcome
 
 every_backend = pytest.mark.every_backend
-# Older Keras fetches TensorFlow's batches inside its graph, and a tiny model can't pay to see them.
-_IS_OLD = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
-DEFAULT = {"replay_bytes": 10**7} if _IS_OLD and BACKEND == "tensorflow" else {}
+DEFAULT = {"replay_bytes": 10**7} if HIDES_BATCHES else {}
 
 
 @pytest.fixture(autouse=True)
