@@ -251,6 +251,7 @@ def _groups(entries: Sequence[Entry]) -> dict[str, str]:
     counts: Counter[str] = Counter()
     groups: dict[str, str] = {}
     for entry in entries:
+        # The file stores a plain operation with one of these module names. Neither is imported.
         is_operation = str(entry.get("module")).startswith(("keras.ops", "keras.src.ops"))
         if not is_operation and _name(entry) not in groups:
             words = re.sub(r"(.)([A-Z][a-z]+)", r"\1_\2", re.sub(r"\W+", "", entry["class_name"]))
