@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.capture.backend import is_dense_float
+from kerasdebug.capture.backend import dtype_of, is_dense_float
 from kerasdebug.nans.origin import Origin, word_for
 from kerasdebug.summaries.tensors import as_array
 from kerasdebug.text import count
@@ -32,6 +32,11 @@ def is_outlier(values: Array) -> Array:
     return np.reshape(places & (examples <= max(len(places) / 4, 1)), values.shape)
 
 
+def is_bad(tensor: Any) -> bool:
+    """Whether this is a dense float tensor that holds NaN or Inf."""
+    return _places(tensor, is_missing) is not None
+
+
 def bad_data(batch: Any, part: str, flaw: Flaw = is_missing) -> Origin | None:
     """Look at the "input", or else at the labels and the sample weights."""
     for name, nest in zip(_NAMES, _parts_of(batch), strict=False):
@@ -51,7 +56,7 @@ def mended(batch: Any, part: str, flaw: Flaw = is_missing) -> Any:
         values = as_array(leaf)
         others = values[~places & np.isfinite(values)]
         values = np.where(places, others[0] if others.size else 0, values)
-        return keras.ops.convert_to_tensor(values, keras.backend.standardize_dtype(leaf.dtype))
+        return keras.ops.convert_to_tensor(values, dtype_of(leaf))
 
     parts = [
         keras.tree.map_structure(mend, nest) if _is_in(name, part) else nest

@@ -45,7 +45,7 @@ def forward_advice(call: Call, inputs: Span, operation: str | None) -> str:
         advice = (
             "Clip what goes into the exponential, or use softplus, and lower the learning rate."
         )
-    elif _is_huge(inputs):
+    elif exceeds(_HUGE, inputs):
         advice = f"Inputs of that size overflow. {_SCALE_DOWN}"
     else:
         advice = GUARD_DOMAIN
@@ -53,7 +53,7 @@ def forward_advice(call: Call, inputs: Span, operation: str | None) -> str:
 
 
 def loss_advice(outputs: Span, labels: Span) -> str:
-    if _is_huge(outputs) or _is_huge(labels):
+    if exceeds(_HUGE, outputs, labels):
         return f"Values of that size overflow. {_SCALE_DOWN}"
     return f"{GUARD_DOMAIN} Prefer from_logits=True, and check the labels' range."
 
@@ -62,5 +62,5 @@ def word_for(value: Any) -> str:
     return "NaN" if np.isnan(value) else "Inf" if value > 0 else "-Inf"
 
 
-def _is_huge(span: Span) -> bool:
-    return span is not None and max(map(abs, span)) > _HUGE
+def exceeds(size: float, *spans: Span) -> bool:
+    return any(abs(end) > size for span in spans for end in span or ())

@@ -16,8 +16,16 @@ from kerasdebug.capture.objective import objective_of_batch
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.backward.edges import edges_of
 from kerasdebug.distributed.engine import Engine
-from kerasdebug.nans.data import bad_data
-from kerasdebug.nans.origin import GUARD_DOMAIN, Origin, Span, forward_advice, loss_advice, word_for
+from kerasdebug.nans.data import bad_data, is_bad
+from kerasdebug.nans.origin import (
+    GUARD_DOMAIN,
+    Origin,
+    Span,
+    exceeds,
+    forward_advice,
+    loss_advice,
+    word_for,
+)
 from kerasdebug.summaries.models import weights_of
 from kerasdebug.summaries.roles import has_kernel, origin_of
 from kerasdebug.summaries.tensors import as_array
@@ -25,12 +33,6 @@ from kerasdebug.targets.local import LocalTarget, Setup
 
 # Small enough to end any overflow, and still a number in float16.
 _SMALL_GRADIENT = 2.0**-10
-
-
-def is_bad(tensor: Any) -> bool:
-    """Whether this is a dense float tensor that holds NaN or Inf."""
-    is_float = hasattr(tensor, "dtype") and is_dense_float(tensor)
-    return is_float and not np.isfinite(as_array(tensor)).all()
 
 
 class Scene:
@@ -149,7 +151,7 @@ class Scene:
         seeds = objective.loss_gradient(trace)
         if spoilt := [slot for slot, seed in seeds.items() if is_bad(seed)]:
             call = trace.calls[origin_of(spoilt[0], trace.calls).row]
-            is_steep = _is_large(self._labels_span()) or _is_large(self._span(call, "out"))
+            is_steep = exceeds(1 / _SMALL_GRADIENT, self._labels_span(), self._span(call, "out"))
             if call.dtypes[call.slots("out")[0]] == "float16" and is_steep:
                 return self._overflow(call, "The gradient of the loss")
             evidence = "The NaN began in the gradient of the loss, whose own value is finite."
@@ -220,10 +222,6 @@ def _span_of(tensors: Iterable[Any]) -> Span:
     arrays = (x[np.isfinite(x)] for x in map(as_array, tensors))
     ends = [float(end) for x in arrays if x.size for end in (x.min(), x.max())]
     return (min(ends), max(ends)) if ends else None
-
-
-def _is_large(span: Span) -> bool:
-    return span is not None and max(map(abs, span)) > 1 / _SMALL_GRADIENT
 
 
 def _told(span: Span) -> str:

@@ -77,11 +77,16 @@ def export(
         return convert(serve, list(inputs.values()), word)
 
 
+def input_names(number: int) -> list[str]:
+    """What the inputs of an exported model are called."""
+    return [f"input_{at}" for at in range(number)]
+
+
 def _with_tensorflow(serve: Function, batch: list[Array], word: str) -> bytes:
     """What `model.export` does, which has no LiteRT format in older Keras."""
     import tensorflow as tf
 
-    names = [f"input_{at}" for at in range(len(batch))]
+    names = input_names(len(batch))
     specs = [tf.TensorSpec(x.shape, x.dtype, name) for x, name in zip(batch, names, strict=True)]
     function = tf.function(serve, input_signature=specs, autograph=False)
     concrete = function.get_concrete_function()

@@ -21,7 +21,7 @@ from kerasdebug.targets.hardware import processor_name
 from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.runtimes import litert, onnx
 from kerasdebug.targets.runtimes.anchors import Anchors, Graphs
-from kerasdebug.targets.runtimes.export import export, require_exporter
+from kerasdebug.targets.runtimes.export import export, input_names, require_exporter
 from kerasdebug.targets.runtimes.likeness import Tensors, View, arranged
 from kerasdebug.targets.runtimes.matching import match
 from kerasdebug.targets.runtimes.points import Points
@@ -148,7 +148,7 @@ class RuntimeTarget(Target):
             run_batch(part, arrangements(part, names, list(batch.values()))[0])
 
         if self._file is None:
-            names, what = [f"input_{at}" for at in range(len(batch))], f"the converted {name!r}"
+            names, what = input_names(len(batch)), f"the converted {name!r}"
             explain = functools.partial(located_reason, trace=trace, attempt=attempt)
             with progress(f"exporting to {self._engine}"):
                 with self._explained(f"{name!r} doesn't convert to {self._engine}", explain):
