@@ -26,7 +26,7 @@ from kerasdebug.diff.rounding import rounded
 from kerasdebug.diff.verdicts import RANDOM, Evidence, Judgement, RowType, is_healthy, unchecked
 from kerasdebug.errors import brief
 from kerasdebug.targets.protocol import Target, ends_the_check
-from kerasdebug.targets.second_model import config_of
+from kerasdebug.targets.second_model import unlike_settings
 
 OK = Judgement("ok")
 
@@ -118,11 +118,9 @@ class RowJudge:
         layers = [x.layer_of(name, call.operation) for x in (passes.reference, passes.target)]
         if layers[0] is layers[1]:
             return None
-        ours, theirs = map(config_of, layers)
-        for key in sorted(ours.keys() & theirs.keys()):
-            is_number = any(isinstance(x, float) for x in keras.tree.flatten(ours[key]))
-            if is_number and keras.tree.flatten(ours[key]) != keras.tree.flatten(theirs[key]):
-                return verdicts.other_draws(key, ours[key], theirs[key])
+        for key, ours, theirs in unlike_settings(*layers):
+            if any(isinstance(x, float) for x in keras.tree.flatten(ours)):
+                return verdicts.other_draws(key, ours, theirs)
         return None
 
     def _look_again(

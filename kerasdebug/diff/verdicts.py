@@ -19,6 +19,9 @@ RAISES = "raises on the target"
 VOID = "from the same inputs, it gives nothing but NaN or Inf on both sides."
 RANDOM = "it draws random numbers that can't be handed to the other side."
 
+# Characters. A table in a layer's config would bury the sentence.
+_LONGEST_VALUE = 160
+
 # The three backends' names for operations that overflow, in lower case.
 _OPERATIONS = {
     "square|integer_pow|pow": "a square or power",
@@ -99,6 +102,8 @@ def other_draws(setting: str, reference: object, target: object) -> Judgement:
 
 
 def sides(what: str, reference: object, target: object) -> str:
+    if max(len(str(reference)), len(str(target))) > _LONGEST_VALUE:
+        return f"its {what} differs between the reference and the target"
     return f"its {what} is {reference} on the reference and {target} on the target"
 
 

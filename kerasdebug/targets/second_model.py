@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -118,10 +118,8 @@ class SecondModel(Target):
         other = self._calls[row].operation
         if type(other) is not type(operation):
             return sides("class", type(operation).__name__, type(other).__name__)
-        ours, theirs = config_of(operation), config_of(other)
-        for key in sorted(ours.keys() & theirs.keys()):
-            if ours[key] != theirs[key]:
-                return sides(key, repr(ours[key]), repr(theirs[key]))
+        for key, ours, theirs in unlike_settings(operation, other):
+            return sides(key, repr(ours), repr(theirs))
         if not self._shares_weights and row not in self._grids:
             pairs = zip(
                 getattr(operation, "weights", ()), getattr(other, "weights", ()), strict=False
@@ -279,14 +277,29 @@ def _rename_calls(calls: Mapping[str, Call], names: Mapping[str, str]) -> dict[s
     }
 
 
-def config_of(operation: Any) -> dict[str, Any]:
+def unlike_settings(first: Any, second: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each setting that two layers share and give other values, with both values."""
+    ours, theirs = _config_of(first), _config_of(second)
+    for key in sorted(ours.keys() & theirs.keys()):
+        # A saved model has a list where it was built with a tuple.
+        if keras.tree.flatten(ours[key]) != keras.tree.flatten(theirs[key]):
+            yield key, ours[key], theirs[key]
+
+
+def _config_of(operation: Any) -> dict[str, Any]:
     """The settings that may change what a layer computes."""
     try:
         config = operation.get_config()
     except NotImplementedError:
         return {}
     return {
-        key: value
+        key: keras.tree.map_structure(_as_plain, value)
         for key, value in config.items()
         if not key.endswith(_IDLE_SETTINGS) and not isinstance(value, dict)
     }
+
+
+def _as_plain(setting: Any) -> Any:
+    """A custom layer's config may hold arrays, which `!=` doesn't compare as a whole."""
+    is_array = isinstance(setting, np.ndarray | np.generic) or keras.ops.is_tensor(setting)
+    return keras.ops.convert_to_numpy(setting).tolist() if is_array else setting

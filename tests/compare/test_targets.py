@@ -146,6 +146,36 @@ def test_a_second_models_fault_says_how_the_layers_differ(other, reason):
     assert reason in report.culprit.cause
 
 
+class Shifted(layers.Layer):
+    def __init__(self, shifts, **kwargs):
+        super().__init__(**kwargs)
+        self.shifts = shifts
+
+    def call(self, x):
+        return ops.add(x, self.shifts)
+
+    def get_config(self):
+        return {**super().get_config(), "shifts": self.shifts}
+
+
+@pytest.mark.parametrize("as_array", [np.asarray, ops.convert_to_tensor])
+@pytest.mark.parametrize(
+    ("units", "reason"),
+    [
+        (2, "its shifts is [0.0, 0.0] on the reference and [1.0, 1.0] on the target"),
+        (64, "its shifts differs between the reference and the target"),
+    ],
+)
+def test_an_array_in_a_layers_config_is_told_like_any_setting(as_array, units, reason):
+    model, other = (
+        small(Shifted(as_array(np.full(units, shift, "float32")), name="shifted"), units)
+        for shift in (0, 1)
+    )
+    report = kd.compare(model, X, other)
+    assert names(report.faults) == ["shifted"]
+    assert reason in report.culprit.cause
+
+
 @pytest.mark.parametrize(
     ("kind", "setting"), [(layers.GaussianNoise, "stddev"), (layers.RandomBrightness, "factor")]
 )
