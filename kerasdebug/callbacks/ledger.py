@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kerasdebug.callbacks import terminal
 from kerasdebug.callbacks.story import Story
+from kerasdebug.diff.judging.causes import RAISES
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
-from kerasdebug.diff.verdicts import RAISES
 from kerasdebug.distributed.parcels import Parcel
 from kerasdebug.events.writer import LazyTimeline
 

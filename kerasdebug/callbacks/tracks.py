@@ -10,9 +10,9 @@ from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.capture.objective import objective_of_batch
 from kerasdebug.checker.checker import Checker
+from kerasdebug.checker.oom_retry import OutOfMemoryRetry, first_examples
 from kerasdebug.checker.options import Options
-from kerasdebug.checker.sides import Place, ReferenceFailed, places_of
-from kerasdebug.checker.smaller import FittingBatch, first_examples
+from kerasdebug.checker.sides import ReferenceFailed, SideSpec, places_of
 from kerasdebug.diff.records import LayerDiff
 from kerasdebug.diff.report import Report
 from kerasdebug.distributed.engine import Engine
@@ -71,7 +71,7 @@ class Track:
             recipe.training, not target.is_runtime
         )
         self._checker: Checker | None = None
-        self.fitting = FittingBatch()
+        self.fitting = OutOfMemoryRetry()
 
     @property
     def is_the_reference(self) -> bool:
@@ -100,7 +100,7 @@ class Track:
         if self._checker is None:
             reference, target = self._places
             if recipe.is_bare and self.is_the_reference:
-                target = Place(replace(target.setup, precision="mixed_float16"))
+                target = SideSpec(replace(target.setup, precision="mixed_float16"))
                 self.is_substitute = True
             self._checker = Checker(backend, subject, (reference, target), recipe.options, True)
         try:

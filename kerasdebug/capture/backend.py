@@ -17,7 +17,7 @@ import numpy as np
 
 from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Slot, Tensor
-from kerasdebug.diff.limits import FORMATS
+from kerasdebug.diff.judging.limits import FORMATS
 from kerasdebug.errors import UsageError
 
 Function = Callable[..., Any]

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 
-from kerasdebug.diff.quantized import Grid
+from kerasdebug.diff.quantization import Quantization
 
 Tensor = Any  # A backend's tensor, or a NumPy array on its way to becoming one.
 Role = Literal["in", "out", "in_mask", "out_mask", "draw", "loss", "weight"]
@@ -94,7 +94,7 @@ class Call:
         gives_mask: For an outermost call, whether an output has a mask.
         error: What it raised, if it did.
         fused_into: The later row that answers for it, where its outputs are never made.
-        grids: How the tensors that it answers for are quantized, for those that are.
+        quantized: How the tensors that it answers for are quantized, for those that are.
     """
 
     name: str
@@ -114,7 +114,7 @@ class Call:
     gives_mask: bool = False
     error: str | None = None
     fused_into: str | None = None
-    grids: Mapping[Slot, Grid] = field(default_factory=dict)
+    quantized: Mapping[Slot, Quantization] = field(default_factory=dict)
 
     def slots(self, role: Role) -> list[Slot]:
         return [slot for slot in self.dtypes if slot.role == role]

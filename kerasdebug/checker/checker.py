@@ -24,11 +24,11 @@ from kerasdebug.checker.options import Options
 from kerasdebug.checker.outputs import OutputJudge, output_slots
 from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.rows import Outcome, RowJudge
-from kerasdebug.checker.sides import Place
+from kerasdebug.checker.sides import SideSpec
+from kerasdebug.diff.judging.causes import unchecked
 from kerasdebug.diff.measure import pooled_difference, relative_error
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics
 from kerasdebug.diff.report import Report
-from kerasdebug.diff.verdicts import unchecked
 
 
 class Checker:
@@ -46,7 +46,7 @@ class Checker:
         self,
         backend: Backend,
         subject: Subject,
-        places: tuple[Place, Place],
+        places: tuple[SideSpec, SideSpec],
         options: Options,
         shares_weights: bool = False,
     ) -> None:

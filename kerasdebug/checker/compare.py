@@ -10,9 +10,9 @@ from kerasdebug.capture.entries import build_for_input, subject_of_input
 from kerasdebug.capture.objective import Objective
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.checker import Checker
+from kerasdebug.checker.oom_retry import OutOfMemoryRetry
 from kerasdebug.checker.options import LayerChoice, Options
 from kerasdebug.checker.sides import places_of
-from kerasdebug.checker.smaller import FittingBatch
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 from kerasdebug.targets.request import Request, eager_defaults
@@ -80,7 +80,7 @@ def compare(
         return checker.check(part, Objective() if gradients else None)
 
     try:
-        report = FittingBatch().check(check, x)
+        report = OutOfMemoryRetry().check(check, x)
     except UsageError:
         raise
     except Exception as error:

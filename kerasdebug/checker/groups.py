@@ -13,13 +13,14 @@ from kerasdebug.checker.harm import Harm
 from kerasdebug.checker.looks import count_nonfinite, largest_finite, measure_noise, worst_of
 from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.rows import OK, Outcome
-from kerasdebug.diff import limits, quantized, verdicts
-from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff import quantized
+from kerasdebug.diff.judging import causes, limits
+from kerasdebug.diff.judging.causes import Evidence, Judgement, is_healthy, unchecked
+from kerasdebug.diff.judging.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure, relative_error
-from kerasdebug.diff.quantized import Grid
+from kerasdebug.diff.quantization import Quantization
 from kerasdebug.diff.records import FAULTS
 from kerasdebug.diff.rounding import jittered, jittered_on_grid
-from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
 from kerasdebug.targets.protocol import Target
 
 _NAMED_MEMBERS = 3
@@ -34,11 +35,11 @@ class GroupJudge:
     def __init__(self, passes: Passes, probe: Target, tolerance: float) -> None:
         self._passes, self._probe, self._tolerance = passes, probe, tolerance
         self._calls = calls = passes.own.calls
-        self._pushed_out: dict[Slot, Grid] = {}
+        self._pushed_out: dict[Slot, Quantization] = {}
         self.rows = [
             name
             for name in passes.expected.calls
-            if name in calls and (calls[name].grids or not passes.target.takes_feeds)
+            if name in calls and (calls[name].quantized or not passes.target.takes_feeds)
         ]
 
     @functools.cached_property
@@ -48,7 +49,8 @@ class GroupJudge:
         weighed = {
             name: outcome
             for name, outcome in found.items()
-            if outcome.slot in self._calls[name].grids and outcome.judgement.verdict != "unchecked"
+            if outcome.slot in self._calls[name].quantized
+            and outcome.judgement.verdict != "unchecked"
         }
         harm = Harm(self._passes, self._pair, self._tolerance)
         found |= harm.weigh(weighed, self._coarse_in_places(weighed))
@@ -121,7 +123,7 @@ class GroupJudge:
     def _look(self, name: str, explain: bool = True) -> Outcome:
         call, first = self._calls[name], self._first[name]
         if call.error:
-            return Outcome(verdicts.raised(call.error))
+            return Outcome(causes.raised(call.error))
         if call.fused_into is not None:
             cause = f"it is fused into {self._label(call.fused_into)}, and is judged in that row."
             return Outcome(unchecked(cause))
@@ -133,14 +135,14 @@ class GroupJudge:
         final = self._second[name]
         failed = self._failed(name, final)
         # A row that only hands on a sublayer's tensor is told by what it computes itself.
-        slot = worst_of(failed or {s: first[s] for s in first if s in call.grids} or first)
+        slot = worst_of(failed or {s: first[s] for s in first if s in call.quantized} or first)
         outcome = Outcome(OK, slot, first[slot], final.get(slot, first[slot]))
         if not failed:
             is_void = next(iter(first.values())).is_void
-            return replace(outcome, judgement=unchecked(verdicts.VOID)) if is_void else outcome
+            return replace(outcome, judgement=unchecked(causes.VOID)) if is_void else outcome
         group = [self._passes.expected.calls[member] for member in [*self._members(name), name]]
         if any(member.slots("draw") or member.unshared_draws for member in group):
-            return replace(outcome, judgement=unchecked(verdicts.RANDOM), is_unrepeatable=True)
+            return replace(outcome, judgement=unchecked(causes.RANDOM), is_unrepeatable=True)
         if self._is_spoiled(name):
             cause = "it is fed NaN or Inf that an earlier layer made on the target."
             return replace(outcome, judgement=unchecked(cause))
@@ -148,10 +150,12 @@ class GroupJudge:
         return replace(outcome, judgement=judgement)
 
     def _passes_tests(self, name: str, slot: Slot, measured: Measurement) -> bool:
-        return measured.within_limits if slot in self._calls[name].grids else is_healthy(measured)
+        return (
+            measured.within_limits if slot in self._calls[name].quantized else is_healthy(measured)
+        )
 
     def _format(self, name: str, slot: Slot) -> NumberFormat:
-        if grid := self._calls[name].grids.get(slot):
+        if grid := self._calls[name].quantized.get(slot):
             return grid.number_format(self._passes.gives_probabilities(name))
         return self._passes.number_format(name)
 
@@ -170,7 +174,7 @@ class GroupJudge:
             channel_axis=self._passes.channel_axis(slot, expected.ndim),
             tolerance=self._tolerance,
         )
-        found, grid = against(expected), self._calls[name].grids.get(slot)
+        found, grid = against(expected), self._calls[name].quantized.get(slot)
         if grid and grid.step and not found.within_limits and not found.nonfinite:
             cut = against(np.clip(expected, *grid.ends))
             plain = self._passes.backend.to_numpy(self._passes.plain.values[slot])
@@ -221,7 +225,7 @@ class GroupJudge:
 
         Behind a fault its inputs count too, since a sigmoid hides how far its logits have moved.
         """
-        passes, grid = self._passes, slot and self._calls[name].grids.get(slot)
+        passes, grid = self._passes, slot and self._calls[name].quantized.get(slot)
         if slot is None or not grid or not grid.step:
             return False
         slots = [slot, *(passes.expected.calls[name].slots("in") if follows_fault else ())]
@@ -234,7 +238,7 @@ class GroupJudge:
     def _explain(self, name: str, slot: Slot, measured: Measurement) -> Judgement:
         passes, call = self._passes, self._passes.expected.calls[name]
         expected, actual = passes.pair(slot)
-        fmt, grid = self._format(name, slot), self._calls[name].grids.get(slot)
+        fmt, grid = self._format(name, slot), self._calls[name].quantized.get(slot)
         doubt = passes.target.explain(passes.subject, name, call.operation)
         is_narrow = (grid is not None or fmt.is_half) and self._clears_in_float32(name)
         if grid and is_narrow and not measured.nonfinite and expected.shape == actual.shape:
@@ -255,9 +259,11 @@ class GroupJudge:
             shapes=None if expected.shape == actual.shape else (expected.shape, actual.shape),
             known_difference=doubt,
         )
-        return verdicts.judge(evidence)
+        return causes.judge(evidence)
 
-    def _is_clipped(self, grid: Grid, expected: Array, actual: Array, found: Measurement) -> bool:
+    def _is_clipped(
+        self, grid: Quantization, expected: Array, actual: Array, found: Measurement
+    ) -> bool:
         """Whether the ends of its range account for most of the difference."""
         cut = measure(np.clip(expected, *grid.ends), actual, grid.number_format())
         return bool(grid.step) and (

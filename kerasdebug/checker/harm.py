@@ -12,7 +12,8 @@ from kerasdebug.capture.calls import Plan, Slot
 from kerasdebug.checker.outputs import output_slots
 from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.rows import OK, Outcome
-from kerasdebug.diff import limits
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.causes import Judgement, thrown_off
 from kerasdebug.diff.measure import Measurement, relative_error
 from kerasdebug.diff.quantized import (
     amplified,
@@ -21,7 +22,6 @@ from kerasdebug.diff.quantized import (
     lost_inside,
     too_coarse,
 )
-from kerasdebug.diff.verdicts import Judgement, thrown_off
 from kerasdebug.progress import progress
 
 _ANSWER_STEPS = 4
@@ -58,7 +58,7 @@ class Harm:
         with progress("weighing quantized layers") as show:
             for name in names:
                 show(f"{len(harms)} of {len(names)}")
-                slots = self._passes.own.calls[name].grids
+                slots = self._passes.own.calls[name].quantized
                 outputs = self._outputs({s: self._change(s) for s in slots})
                 harms[name] = self._error(outputs)
                 if not self._loses_output_channels(outputs, self._share(name, outcomes[name])):
@@ -105,7 +105,7 @@ class Harm:
             return None
         assert outcome.slot is not None
         assert measured is not None
-        grid = self._passes.own.calls[name].grids[outcome.slot]
+        grid = self._passes.own.calls[name].quantized[outcome.slot]
         final = replace(measured, limit=measured.error * limit / outcome.harm)
         final = replace(final, rms_ratio=outcome.harm / limit)
         return replace(outcome, judgement=amplified(grid, measured, outcome.harm), final=final)
@@ -114,7 +114,7 @@ class Harm:
         passes, slot, measured = self._passes, outcome.slot, outcome.first
         assert slot is not None
         assert measured is not None
-        grid, (expected, actual) = passes.own.calls[name].grids[slot], self._pair(slot)
+        grid, (expected, actual) = passes.own.calls[name].quantized[slot], self._pair(slot)
         if expected.dtype.kind != "f":
             return None
         share = self._share(name, outcome)
@@ -168,7 +168,7 @@ class Harm:
 
     def _share(self, name: str, outcome: Outcome) -> float:
         assert outcome.slot is not None
-        return self._tolerance * self._passes.own.calls[name].grids[outcome.slot].lost_at
+        return self._tolerance * self._passes.own.calls[name].quantized[outcome.slot].lost_at
 
     def _loses_output_channels(self, outputs: Mapping[Slot, Array], share: float) -> bool:
         """An output's channels may be unrelated things, such as boxes and scores."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Container, Mapping
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
 from kerasdebug.checker.outputs import output_slots
 from kerasdebug.checker.passes import Passes
-from kerasdebug.diff import limits
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.causes import Judgement, as_share
 from kerasdebug.diff.measure import relative_error
 from kerasdebug.diff.records import Metrics
-from kerasdebug.diff.verdicts import Judgement, as_share
 from kerasdebug.progress import progress
 
 # A culprit accounts for most of the error. One that only tips a sum over the limit doesn't.

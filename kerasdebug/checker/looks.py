@@ -8,12 +8,12 @@ from typing import TypeVar
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff import limits
-from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.causes import Judgement, is_healthy
+from kerasdebug.diff.judging.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, relative_error
 from kerasdebug.diff.records import FAULTS, Metrics, Verdict
 from kerasdebug.diff.rounding import jitter_size, jittered
-from kerasdebug.diff.verdicts import Judgement, is_healthy
 from kerasdebug.text import count
 
 Key = TypeVar("Key")

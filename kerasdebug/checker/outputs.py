@@ -8,12 +8,12 @@ from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
 from kerasdebug.checker.looks import measure_noise, output_metrics, output_severity
 from kerasdebug.checker.passes import Passes
-from kerasdebug.diff import limits
-from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.causes import RAISES
+from kerasdebug.diff.judging.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.records import Metrics
 from kerasdebug.diff.rounding import rounded
-from kerasdebug.diff.verdicts import RAISES
 from kerasdebug.targets.protocol import Target
 
 # Measuring noise takes four passes, so it is reused until the error has grown this many times.
@@ -80,7 +80,9 @@ class OutputJudge:
         if all(found.is_void for found in measured.values()):
             return Metrics("unchecked", cause="they are all NaN or Inf, on both sides.")
 
-        if grids := [grid for call in passes.own.calls.values() for grid in call.grids.values()]:
+        if grids := [
+            grid for call in passes.own.calls.values() for grid in call.quantized.values()
+        ]:
             # Each row's error has been judged, so the outputs may hold what these add up to.
             limit = limits.RMS_LIMIT * self._tolerance * math.hypot(*harms)
             for slot, found in measured.items():

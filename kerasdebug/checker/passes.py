@@ -12,8 +12,8 @@ from kerasdebug.capture.calls import Call, Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.looks import count_nonfinite
 from kerasdebug.checker.memory import Memory
-from kerasdebug.diff import limits
-from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.limits import NumberFormat
 from kerasdebug.targets.protocol import Target
 
 

@@ -20,10 +20,17 @@ from kerasdebug.checker.looks import (
 )
 from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.replay import Operands, Replay, route
-from kerasdebug.diff import limits, verdicts
+from kerasdebug.diff.judging import causes, limits
+from kerasdebug.diff.judging.causes import (
+    RANDOM,
+    Evidence,
+    Judgement,
+    RowType,
+    is_healthy,
+    unchecked,
+)
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.rounding import rounded
-from kerasdebug.diff.verdicts import RANDOM, Evidence, Judgement, RowType, is_healthy, unchecked
 from kerasdebug.errors import brief
 from kerasdebug.targets.protocol import Target, ends_the_check
 from kerasdebug.targets.second_model import unlike_settings
@@ -83,7 +90,7 @@ class RowJudge:
         if call is None:
             return Outcome(unchecked("the target has no such call, so its parent answers for it."))
         if call.error:
-            return Outcome(verdicts.raised(call.error))
+            return Outcome(causes.raised(call.error))
         slots = passes.compared(name)
         if not slots:
             return Outcome(OK if call.children else unchecked("it gives no tensor."))
@@ -96,7 +103,7 @@ class RowJudge:
             return replace(outcome, judgement=other)
         if not failed:
             is_void = first[slots[0]].is_void  # Its first output.
-            return replace(outcome, judgement=unchecked(verdicts.VOID)) if is_void else outcome
+            return replace(outcome, judgement=unchecked(causes.VOID)) if is_void else outcome
         if call.unshared_draws or passes.expected.calls[name].unshared_draws:
             return replace(outcome, judgement=unchecked(RANDOM), is_unrepeatable=True)
         try:
@@ -120,7 +127,7 @@ class RowJudge:
             return None
         for key, ours, theirs in unlike_settings(*layers):
             if any(isinstance(x, float) for x in keras.tree.flatten(ours)):
-                return verdicts.other_draws(key, ours, theirs)
+                return causes.other_draws(key, ours, theirs)
         return None
 
     def _look_again(
@@ -155,7 +162,7 @@ class RowJudge:
             return replace(outcome, judgement=Judgement("wrong"))
         assert outcome.final is not None
         evidence = self._evidence(name, replay, replace(look, measured=outcome.final))
-        return replace(outcome, judgement=verdicts.judge(evidence))
+        return replace(outcome, judgement=causes.judge(evidence))
 
     def _spoiled_by(self, replay: Replay) -> str | None:
         """The earlier row whose output doesn't fit its own dtype, if this row is fed one."""

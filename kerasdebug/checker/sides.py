@@ -20,7 +20,7 @@ from kerasdebug.targets.worker.draws import with_portable_draws
 
 
 @dataclass(frozen=True)
-class Place:
+class SideSpec:
     """One side before it has run: how, and which model if not the first."""
 
     setup: Setup
@@ -29,7 +29,7 @@ class Place:
     def model_or(self, first: Any) -> Any:
         return first if self.model is None else self.model
 
-    def is_same_as(self, other: "Place", model: Any) -> bool:
+    def is_same_as(self, other: "SideSpec", model: Any) -> bool:
         """Whether both would run `model` in just the same way."""
         if self.model_or(model) is not other.model_or(model):
             return False
@@ -56,7 +56,7 @@ class Sides:
 
 def places_of(
     backend: Backend, reference: Request, target: Request, target_defaults: Words, model: Any
-) -> tuple[Place, Place]:
+) -> tuple[SideSpec, SideSpec]:
     """Where the reference and the target run. Beside another reference, `model` is the second."""
     if reference.is_runtime:
         raise UsageError(
@@ -65,15 +65,15 @@ def places_of(
         )
     second = target.model if target.model is not None or reference.model is None else model
     return (
-        Place(reference.setup(backend, REFERENCE_DEFAULTS)),
-        Place(target.setup(backend, target_defaults), second),
+        SideSpec(reference.setup(backend, REFERENCE_DEFAULTS)),
+        SideSpec(target.setup(backend, target_defaults), second),
     )
 
 
 def open_sides(
     backend: Backend,
     subject: Subject,
-    places: tuple[Place, Place],
+    places: tuple[SideSpec, SideSpec],
     keep_float32: LayerFilter | None,
     shares_weights: bool,
 ) -> Sides:

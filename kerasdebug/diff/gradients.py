@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff import limits
-from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.causes import TO_FLOAT32, Judgement, RowType, as_number, as_share
+from kerasdebug.diff.judging.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, relative_error
 from kerasdebug.diff.rounding import rounded
-from kerasdebug.diff.verdicts import TO_FLOAT32, Judgement, RowType, as_number, as_share
 from kerasdebug.text import count
 
 # A jitter that moves a gradient this many times more than the others has flipped a decision.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff import limits
-from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.limits import NumberFormat
 
 # Elements per block: the block and its temporaries stay in the processor's cache.
 _BLOCK = 1 << 16

@@ -1,53 +1,15 @@
 """Measures a quantized layer in its steps, and names what went wrong with it."""
 
-import math
-from dataclasses import dataclass
-
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff import limits
-from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.causes import Judgement, as_number, as_share
 from kerasdebug.diff.measure import Measurement
-from kerasdebug.diff.verdicts import Judgement, as_number, as_share
+from kerasdebug.diff.quantization import Quantization
 
 _CALIBRATE = "calibrate on data like this batch"
 _KEEP_FLOAT = "or leave it unquantized"
-
-
-@dataclass(frozen=True)
-class Grid:
-    """How a layer's output was quantized.
-
-    Attributes:
-        name: The coarsest format of its weights and arithmetic, from `limits.QUANTIZED`.
-        step: The distance between the values that the output can take. Zero if it is a float.
-        ends: The least and the greatest of these.
-        roundings: How many operators round on the way from its inputs.
-        inner_step: The largest step of a tensor on that way.
-        saturates: Whether such a tensor often stands at the top of its range.
-        wiped_out: The range of values that such a tensor rounds away whole, and its step.
-    """
-
-    name: str
-    step: float = 0.0
-    ends: tuple[float, float] = (-math.inf, math.inf)
-    roundings: int = 1
-    inner_step: float = 0.0
-    saturates: bool = False
-    wiped_out: tuple[float, float] | None = None
-
-    def number_format(self, gives_probabilities: bool = False) -> NumberFormat:
-        base, growth = limits.QUANTIZED[self.name], math.sqrt(self.roundings)
-        floor = base.floor + growth * self.step * limits.ROUNDING_IN_STEPS
-        # A logit's absolute error is a probability's relative one.
-        logits = self.inner_step * limits.ROUNDING_IN_STEPS if gives_probabilities else 0
-        return NumberFormat(self.name, growth * base.step + logits, floor, base.largest)
-
-    @property
-    def lost_at(self) -> float:
-        """The relative error at which a tensor or a channel has lost its signal."""
-        return max(limits.LOST_SIGNAL, limits.CHANNEL_LIMIT * limits.QUANTIZED[self.name].step)
 
 
 def channel_losses(reference: Array, target: Array, axis: int, share: float) -> Array:
@@ -68,7 +30,7 @@ def channel_losses(reference: Array, target: Array, axis: int, share: float) -> 
         return np.where(is_active, np.nan_to_num(np.sqrt(errors / sizes) / share), 0)
 
 
-def too_coarse(grid: Grid, measured: Measurement, error: float) -> Judgement:
+def too_coarse(grid: Quantization, measured: Measurement, error: float) -> Judgement:
     """Rounding explains the difference, but leaves too little. `error` is the share lost."""
     what = f"rounding moves its output by {as_share(error)}"
     what += "" if error == measured.error else " of its spread"
@@ -78,14 +40,14 @@ def too_coarse(grid: Grid, measured: Measurement, error: float) -> Judgement:
     )
 
 
-def lost_channels(grid: Grid, lost: Array) -> Judgement:
+def lost_channels(grid: Quantization, lost: Array) -> Judgement:
     what = f"rounding wipes out {np.count_nonzero(lost):,} of its {len(lost):,} channels"
     return Judgement(
         "precision", f"loses channels in {grid.name}", _why(grid, what, bool(grid.step))
     )
 
 
-def lost_inside(grid: Grid, measured: Measurement) -> Judgement:
+def lost_inside(grid: Quantization, measured: Measurement) -> Judgement:
     assert grid.wiped_out is not None
     span, step = map(as_number, grid.wiped_out)
     cause = (
@@ -96,7 +58,7 @@ def lost_inside(grid: Grid, measured: Measurement) -> Judgement:
     return Judgement("precision", f"loses its inner values in {grid.name}", cause)
 
 
-def amplified(grid: Grid, measured: Measurement, harm: float) -> Judgement:
+def amplified(grid: Quantization, measured: Measurement, harm: float) -> Judgement:
     cause = (
         f"rounding moves its output by only {as_share(measured.error)}, but that alone moves the "
         f"model's by {as_share(harm)}; later layers need finer values, as a logarithm or a "
@@ -105,7 +67,7 @@ def amplified(grid: Grid, measured: Measurement, harm: float) -> Judgement:
     return Judgement("precision", f"is too coarse in {grid.name} for what follows", cause)
 
 
-def _why(grid: Grid, what: str, is_last_step: bool) -> str:
+def _why(grid: Quantization, what: str, is_last_step: bool) -> str:
     if not is_last_step:
         return f"{what}; centre its inputs and even out their ranges, {_KEEP_FLOAT}."
     low, high = map(as_number, grid.ends)
@@ -116,7 +78,7 @@ def _why(grid: Grid, what: str, is_last_step: bool) -> str:
 
 
 def beyond_rounding(
-    grid: Grid, measured: Measurement, reference: Array, is_clipped: bool, doubt: str | None
+    grid: Quantization, measured: Measurement, reference: Array, is_clipped: bool, doubt: str | None
 ) -> Judgement:
     """The difference is more than a well-used grid gives. `doubt` is another possible cause."""
     if grid.wiped_out:
@@ -146,5 +108,5 @@ def beyond_rounding(
     return Judgement("precision", f"loses precision in {grid.name}", cause)
 
 
-def _steps(grid: Grid, measured: Measurement) -> float:
+def _steps(grid: Quantization, measured: Measurement) -> float:
     return measured.error * measured.reference_rms / grid.step

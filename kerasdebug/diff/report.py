@@ -8,9 +8,9 @@ from pathlib import Path
 
 from kerasdebug.diff import render
 from kerasdebug.diff.export import Export
+from kerasdebug.diff.judging.causes import RAISES
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
-from kerasdebug.diff.verdicts import RAISES
 from kerasdebug.errors import KerasDebugWarning
 
 

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff.limits import FORMATS
+from kerasdebug.diff.judging.limits import FORMATS
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _MIXER = 0xBF58476D1CE4E5B9

@@ -9,14 +9,14 @@ from kerasdebug.arguments import positive_tolerance, whole_number
 from kerasdebug.callbacks import terminal
 from kerasdebug.callbacks.schedule import Schedule
 from kerasdebug.callbacks.story import Story
+from kerasdebug.diff.judging.causes import RAISES
 from kerasdebug.diff.names import as_patterns
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
-from kerasdebug.diff.verdicts import RAISES
 from kerasdebug.errors import UsageError
 from kerasdebug.events.writer import LazyTimeline
 from kerasdebug.hooks.base import WatchingHook
-from kerasdebug.sessions.checker import Checker
+from kerasdebug.sessions.checker import SessionChecker
 from kerasdebug.sessions.forward import Forward
 from kerasdebug.sessions.losses import find_losses
 from kerasdebug.sessions.places import parse_target, place_in
@@ -24,7 +24,7 @@ from kerasdebug.sessions.runs import Capture, Run, Values
 from kerasdebug.sessions.summaries import graph_tensors
 
 
-class DiffHook(WatchingHook[Checker]):
+class DiffHook(WatchingHook[SessionChecker]):
     """Finds the operation that gives other numbers on a target, and the step.
 
     Example:
@@ -74,19 +74,19 @@ class DiffHook(WatchingHook[Checker]):
     def _begin(self) -> None:
         self._story = Story()
         self._writer = LazyTimeline(self._folder, self._tensors, self._max_bytes)
-        self._last: tuple[Checker, Values, int] | None = None
+        self._last: tuple[SessionChecker, Values, int] | None = None
 
-    def _plan(self, run: Run, session: Any) -> Checker:
+    def _plan(self, run: Run, session: Any) -> SessionChecker:
         place = place_in(session, self._target)
         losses = self._losses or find_losses(run)
         if not losses:
             raise UsageError("DiffHook found no loss behind the training run. Pass it as loss=.")
-        return Checker(Forward(run, losses), place, self._keep_float32, self._tolerance)
+        return SessionChecker(Forward(run, losses), place, self._keep_float32, self._tolerance)
 
-    def _capture(self, plan: Checker) -> Capture:
+    def _capture(self, plan: SessionChecker) -> Capture:
         return plan.capture
 
-    def _look(self, plan: Checker, sources: Values, step: int) -> None:
+    def _look(self, plan: SessionChecker, sources: Values, step: int) -> None:
         if not self._has_looked:
             _say(
                 f"checking {plan.target} against {plan.reference}. "
@@ -106,7 +106,7 @@ class DiffHook(WatchingHook[Checker]):
                     self._check(plan, sources | plan.capture.read_variables(session), step, True)
         _say(self._story.summary())
 
-    def _check(self, plan: Checker, sources: Values, step: int, closing: bool) -> None:
+    def _check(self, plan: SessionChecker, sources: Values, step: int, closing: bool) -> None:
         self._story.failed += 1
         report = plan.check(sources)
         self._story.failed -= 1

@@ -9,12 +9,12 @@ import numpy as np
 
 from kerasdebug.arrays import Array
 from kerasdebug.checker import looks
-from kerasdebug.diff import limits
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.causes import unchecked
 from kerasdebug.diff.measure import measure, pooled_difference, relative_error
 from kerasdebug.diff.names import matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics
 from kerasdebug.diff.report import Report
-from kerasdebug.diff.verdicts import unchecked
 from kerasdebug.errors import UsageError, nearest
 from kerasdebug.sessions import graphs, replay
 from kerasdebug.sessions.forward import HANDS_ON, Forward
@@ -28,7 +28,7 @@ from kerasdebug.text import count
 _PLUMBING = (*HANDS_ON, *graphs.CONTROL_FLOW, "ReadVariableOp")
 
 
-class Checker:
+class SessionChecker:
     """Compares a target with the reference. It keeps its replays from check to check.
 
     Args:

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from kerasdebug.arrays import Array
 from kerasdebug.checker import looks
-from kerasdebug.diff import limits, verdicts
-from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.judging import causes, limits
+from kerasdebug.diff.judging.causes import Evidence, Judgement, is_healthy, unchecked
+from kerasdebug.diff.judging.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.rounding import rounded
-from kerasdebug.diff.verdicts import Evidence, Judgement, is_healthy, unchecked
 from kerasdebug.errors import brief
 from kerasdebug.sessions import replay
 from kerasdebug.sessions.forward import Forward
@@ -119,7 +119,7 @@ class RowJudge:
             cleared = self._clear_in_float32(faults, expected)
             for op in faults:
                 evidence = self._evidence(op, outcomes[op], expected, actual, op in cleared)
-                outcomes[op] = replace(outcomes[op], judgement=verdicts.judge(evidence))
+                outcomes[op] = replace(outcomes[op], judgement=causes.judge(evidence))
         return outcomes, actual
 
     def number_format(self, op: Op) -> NumberFormat:
@@ -135,7 +135,7 @@ class RowJudge:
 
     def _first_look(self, op: Op, expected: Values, actual: Values) -> Outcome:
         if op in self._own.errors:
-            return Outcome(verdicts.raised(self._own.errors[op]))
+            return Outcome(causes.raised(self._own.errors[op]))
         names = [x.name for x in self._forward.results(op)]
         device = self._own.replay_of(op).device_of(names[0])
         if device not in (None, self._own.place.device):

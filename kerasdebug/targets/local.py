@@ -19,7 +19,7 @@ from kerasdebug.capture.subject import (
 )
 from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.capture.watcher import Watcher
-from kerasdebug.diff.limits import FORMATS
+from kerasdebug.diff.judging.limits import FORMATS
 from kerasdebug.diff.records import Side
 from kerasdebug.errors import UsageError
 from kerasdebug.targets.hardware import processor_name

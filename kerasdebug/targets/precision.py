@@ -12,7 +12,7 @@ import numpy as np
 from kerasdebug.capture.backend import Backend, dtype_of
 from kerasdebug.capture.intercept import borrow, intercept
 from kerasdebug.capture.subject import Subject, stateless
-from kerasdebug.diff.limits import FORMATS
+from kerasdebug.diff.judging.limits import FORMATS
 
 Changes = list[tuple[Any, Mapping[str, Any]]]
 

@@ -14,10 +14,10 @@ from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Trace
 from kerasdebug.capture.structure import structure_of
 from kerasdebug.capture.subject import Subject, layers_of
 from kerasdebug.capture.wiring import links_of, untangled
-from kerasdebug.diff.limits import QUANTIZED
-from kerasdebug.diff.quantized import Grid
+from kerasdebug.diff.judging.causes import sides
+from kerasdebug.diff.judging.limits import QUANTIZED
+from kerasdebug.diff.quantization import Quantization
 from kerasdebug.diff.records import Side
-from kerasdebug.diff.verdicts import sides
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.structure.differences import differences
 from kerasdebug.structure.matching import match
@@ -58,7 +58,9 @@ class SecondModel(Target):
         self._theirs: dict[str, str] = {}  # Its row names, by the first model's.
         self._calls: dict[str, Call] = {}  # Its calls, likewise.
         self._rewired: dict[str, str] = {}  # How the rows that are fed by others differ.
-        self._grids: dict[str, Grid] = {}  # The rows that the two models quantize differently.
+        self._grids: dict[
+            str, Quantization
+        ] = {}  # The rows that the two models quantize differently.
 
     @functools.cached_property
     def side(self) -> Side:
@@ -106,7 +108,7 @@ class SecondModel(Target):
         trace = self._place.run(ours, renamed)
         calls = _rename_calls(trace.calls, first_names)
         for name in self._grids.keys() & calls.keys():
-            calls[name].grids = dict.fromkeys(calls[name].slots("out"), self._grids[name])
+            calls[name].quantized = dict.fromkeys(calls[name].slots("out"), self._grids[name])
         return Trace(calls, _rename(trace.values, first_names))
 
     def layer_of(self, row: str, operation: object) -> object:
@@ -167,7 +169,9 @@ class SecondModel(Target):
                 self._rewired[name] = rewiring
             modes = [_quantization(each.operation) for each in (first.calls[name], call)]
             if modes[0] != modes[1]:
-                self._grids[name] = Grid(max(filter(None, modes), key=lambda m: QUANTIZED[m].step))
+                self._grids[name] = Quantization(
+                    max(filter(None, modes), key=lambda m: QUANTIZED[m].step)
+                )
 
     def _observe(self, place: LocalTarget, subject: Subject) -> tuple[Trace, Structure]:
         run = functools.partial(place.in_eager().run, subject)

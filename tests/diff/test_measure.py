@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kerasdebug.diff.limits import FORMATS, coarsest
+from kerasdebug.diff.judging.limits import FORMATS, coarsest
 from kerasdebug.diff.measure import measure, pooled_difference, relative_error
 from kerasdebug.diff.rounding import jittered, rounded
 

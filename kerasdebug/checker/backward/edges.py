@@ -7,7 +7,7 @@ from typing import Any
 from kerasdebug.capture.backend import is_dense_float
 from kerasdebug.capture.calls import Call, Slot, Trace
 from kerasdebug.checker.passes import Passes
-from kerasdebug.diff.limits import FORMATS, NumberFormat, coarsest
+from kerasdebug.diff.judging.limits import FORMATS, NumberFormat, coarsest
 
 
 @dataclass(frozen=True)

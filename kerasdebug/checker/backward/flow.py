@@ -12,8 +12,8 @@ from kerasdebug.capture.objective import Objective
 from kerasdebug.checker.backward.edges import Edges, gradient_format
 from kerasdebug.checker.looks import largest_finite
 from kerasdebug.checker.passes import Passes
-from kerasdebug.diff import limits
 from kerasdebug.diff.gradients import largest_of
+from kerasdebug.diff.judging import limits
 
 _MAX_SCALE = 2.0**60
 _TRIES = 3

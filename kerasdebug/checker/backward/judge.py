@@ -17,9 +17,9 @@ from kerasdebug.checker.looks import row_metrics
 from kerasdebug.checker.passes import Passes
 from kerasdebug.diff import gradients
 from kerasdebug.diff.gradients import Trials, is_lost, largest_of, rms_of, undecided
+from kerasdebug.diff.judging.causes import RAISES, Judgement, unchecked
 from kerasdebug.diff.measure import pooled_difference, relative_error
 from kerasdebug.diff.records import FAULTS, Metrics
-from kerasdebug.diff.verdicts import RAISES, Judgement, unchecked
 from kerasdebug.errors import brief
 from kerasdebug.targets.protocol import Target, ends_the_check
 

@@ -14,9 +14,10 @@ from kerasdebug.checker.looks import count_nonfinite, largest_finite
 from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.replay import Operands, Replay
 from kerasdebug.checker.rows import row_type
-from kerasdebug.diff import gradients, limits
+from kerasdebug.diff import gradients
 from kerasdebug.diff.gradients import GradientEvidence, Trials, rms_of, typical_noise, with_noise
-from kerasdebug.diff.limits import NumberFormat
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.judging.limits import NumberFormat
 from kerasdebug.diff.measure import Measurement, measure_gradient
 from kerasdebug.diff.rounding import jitter_size, jittered, rounded
 from kerasdebug.targets.protocol import Target

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Slot
-from kerasdebug.diff import limits
+from kerasdebug.diff.judging import limits
 from kerasdebug.targets.runtimes.likeness import Tensors, View
 from kerasdebug.targets.runtimes.points import Points, ancestry, upstream
 from kerasdebug.targets.runtimes.program import Program, coarsest

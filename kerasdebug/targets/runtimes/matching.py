@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from kerasdebug.capture.calls import Slot
-from kerasdebug.diff import limits
+from kerasdebug.diff.judging import limits
 from kerasdebug.targets.runtimes.anchors import Anchors, Graphs, Pair
 from kerasdebug.targets.runtimes.likeness import View
 

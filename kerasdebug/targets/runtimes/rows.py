@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from kerasdebug.capture.calls import Call, Slot
-from kerasdebug.diff import limits
-from kerasdebug.diff.quantized import Grid
+from kerasdebug.diff.judging import limits
+from kerasdebug.diff.quantization import Quantization
 from kerasdebug.targets.runtimes.anchors import Anchors
 
 # The share of values at the top of a range beyond which more of them must have been larger.
@@ -47,12 +47,12 @@ def converted_calls(
             dtypes={slot: stored.get(slot, dtype) for slot, dtype in call.dtypes.items()},
             compute_dtype="float16" if "float16" in stored.values() else call.compute_dtype,
             fused_into=unseen[0] if is_fused else None,
-            grids=grids,
+            quantized=grids,
         )
     return converted
 
 
-def _grid(anchors: Anchors, point: Slot, precision: str, is_calibrated: bool) -> Grid:
+def _grid(anchors: Anchors, point: Slot, precision: str, is_calibrated: bool) -> Quantization:
     nodes, end = anchors.graphs.nodes, anchors.views[point].node
     rounding = [
         node
@@ -62,7 +62,9 @@ def _grid(anchors: Anchors, point: Slot, precision: str, is_calibrated: bool) ->
         and (node.weights or any(nodes[source].scale != node.scale for source in node.sources))
     ]
     inner = (node.scale.step for node in rounding if node.scale and node.scale != nodes[end].scale)
-    grid = Grid(precision, roundings=max(1, len(rounding)), inner_step=max(inner, default=0.0))
+    grid = Quantization(
+        precision, roundings=max(1, len(rounding)), inner_step=max(inner, default=0.0)
+    )
     values = anchors.graphs.tensors.values
     for at in anchors.nodes_before(point):
         if (scale := nodes[at].scale) and at in values and values[at].size:

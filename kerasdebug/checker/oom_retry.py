@@ -19,7 +19,7 @@ def first_examples(batch: Any, number: int | None) -> Any:
     return batch if number is None else keras.tree.map_structure(first, batch)
 
 
-class FittingBatch:
+class OutOfMemoryRetry:
     """Halves a batch until its check fits, and starts from that size the next time.
 
     Attributes:
