@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kerasdebug.diff.records import FAULTS, LayerDiff, Side
+from kerasdebug.diff.judging.culprit import RunStatus, RunVerdict, faults_in_step_order
+from kerasdebug.diff.records import FAULTS, Side
 from kerasdebug.diff.report import Report
 from kerasdebug.stats.drift import list_devices
 from kerasdebug.text import count
@@ -30,13 +31,13 @@ class Story:
     failed: int = 0
     unstored: int = 0
     _checks: int = 0
-    _first_faults: dict[str, tuple[int, LayerDiff]] = field(default_factory=dict)
-    _outputs_differ_from: int | None = None
-    _outputs_unchecked: str = ""
-    _unchecked: dict[str, str] = field(default_factory=dict)
-    _checked: set[str] = field(default_factory=set)
-    _checked_devices: set[str] = field(default_factory=set)
-    _faulty_devices: set[str] = field(default_factory=set)
+    _verdict: RunVerdict = field(default_factory=RunVerdict)
+    _device_verdicts: dict[str, RunVerdict] = field(default_factory=lambda: defaultdict(RunVerdict))
+    _faulty_layers: set[str] = field(default_factory=set)
+    _checked_layers: set[str] = field(default_factory=set)
+    _unchecked_layers: dict[str, str] = field(default_factory=dict)  # The first cause of each.
+    _why_outputs_unchecked: str = ""
+    _has_said_outputs_differ: bool = False
 
     def title(self, side: Side) -> str:
         """The target's name, from the side of any one device."""
@@ -52,71 +53,90 @@ class Story:
     def add_all(self, step: int, reports: Mapping[str, Report]) -> list[str]:
         """Likewise, for a check on each of these devices. A line speaks for them all."""
         self._checks += bool(reports)
-        new: dict[str, list[str]] = defaultdict(list)
-        differing = []
+        rows = [row for report in reports.values() for row in report.layers]
+        self._verdict = self._verdict.after(step, rows, [x.output for x in reports.values()])
         for device, report in reports.items():
-            self._take(device, report)
-            for fault in report.faults:
-                if fault.name in new or fault.name not in self._first_faults:
-                    self._first_faults.setdefault(fault.name, (step, fault))
-                    new[fault.name].append(device)
-            if report.output.verdict in FAULTS and not report.faults:
-                differing.append(device)
-        told = ((self._first_faults[name][1], x) for name, x in [*new.items()][:_LINES_PER_CHECK])
-        lines = [f"{x.name} {x.symptom}{self._on(devices)}: {x.cause}" for x, devices in told]
-        if len(new) > _LINES_PER_CHECK:
-            lines.append(f"and {count(len(new) - _LINES_PER_CHECK, 'more layer')} at fault.")
-        if differing and self._outputs_differ_from is None:
-            self._outputs_differ_from = step
-            where, cause = self._on(differing), reports[differing[0]].output.cause
-            lines.append(f"no layer is at fault, but the outputs differ{where}: {cause}")
+            self._count(step, device, report)
+        lines = [*self._new_fault_lines(reports), *self._differing_output_lines(reports)]
         return [f"{self.label}step {step}: {line}" for line in lines]
 
-    def _take(self, device: str, report: Report) -> None:
+    def _count(self, step: int, device: str, report: Report) -> None:
+        before = self._device_verdicts[device]
+        self._device_verdicts[device] = before.after(step, report.layers, [report.output])
         for layer in report.layers:
             if layer.verdict == "unchecked":
-                self._unchecked.setdefault(layer.name, layer.cause)
+                self._unchecked_layers.setdefault(layer.name, layer.cause)
             else:
-                self._checked.add(layer.name)
-                self._checked_devices.add(device)
+                self._checked_layers.add(layer.name)
         if report.output.verdict == "unchecked":
-            self._outputs_unchecked = report.output.cause
-        if report.faults or report.output.verdict in FAULTS:
-            self._faulty_devices.add(device)
+            self._why_outputs_unchecked = report.output.cause
+
+    def _new_fault_lines(self, reports: Mapping[str, Report]) -> list[str]:
+        faults = {device: report.faults for device, report in reports.items()}
+        lines = []
+        for fault in faults_in_step_order(row for rows in faults.values() for row in rows):
+            if fault.name not in self._faulty_layers:
+                self._faulty_layers.add(fault.name)
+                devices = [x for x in faults if any(row.name == fault.name for row in faults[x])]
+                lines.append(f"{fault.name} {fault.symptom}{self._on(devices)}: {fault.cause}")
+        if (more := len(lines) - _LINES_PER_CHECK) > 0:
+            lines[_LINES_PER_CHECK:] = [f"and {count(more, 'more layer')} at fault."]
+        return lines
+
+    def _differing_output_lines(self, reports: Mapping[str, Report]) -> list[str]:
+        devices = [d for d, x in reports.items() if x.output.verdict in FAULTS and not x.faults]
+        if not devices or self._has_said_outputs_differ:
+            return []
+        self._has_said_outputs_differ = True
+        cause = reports[devices[0]].output.cause
+        return [f"no layer is at fault, but the outputs differ{self._on(devices)}: {cause}"]
+
+    def _devices_with(self, *statuses: RunStatus) -> list[str]:
+        return [x for x, verdict in self._device_verdicts.items() if verdict.status in statuses]
 
     def _on(self, some: Collection[str]) -> str:
         if len(self.devices) < 2:
             return ""
         if len(some) == len(self.devices):
             return f" on each of {len(some)} devices"
-        return f" on {list_devices([device for device in self.devices if device in some])}"
+        listed = [device for device in self.devices if device in some]
+        return f" on {list_devices(listed)}" if listed else ""
+
+    def _conclusion(self) -> str:
+        verdict, checks = self._verdict, count(self._checks, "check")
+        layers = count(len(self._checked_layers), "layer")
+        if (culprit := verdict.culprit) is not None:
+            others = len(self._faulty_layers) - 1
+            also = f" Also at fault: {count(others, 'other layer')}." if others else ""
+            began = f"from step {verdict.culprit_step}"
+            return f"{culprit.name} {culprit.symptom} {began} ({checks}).{also}"
+        if verdict.status == "outputs differ":
+            return f"the outputs differ from step {verdict.outputs_differ_step} ({checks})."
+        if verdict.status == "no layer checked":
+            return "nothing could be checked."
+        if verdict.status == "outputs unchecked":
+            return (
+                f"the outputs could not be checked ({checks}): {self._why_outputs_unchecked} "
+                f"No fault was found in the {layers} that could be checked."
+            )
+        return f"no fault in {layers} over {checks}{self._on(self._devices_with('agrees'))}."
 
     def summary(self) -> str:
-        checks = count(self._checks, "check")
-        if self._first_faults:
-            step, culprit = next(iter(self._first_faults.values()))
-            text = f"{culprit.name} {culprit.symptom} from step {step} ({checks})."
-            if others := len(self._first_faults) - 1:
-                text += f" Also at fault: {count(others, 'other layer')}."
-        elif self._outputs_differ_from is not None:
-            text = f"the outputs differ from step {self._outputs_differ_from} ({checks})."
-        elif self._checked:
-            where = self._on(self._checked_devices)
-            text = f"no fault in {count(len(self._checked), 'layer')} over {checks}{where}."
-        else:
-            text = "nothing could be checked."
-        if self._faulty_devices and (where := self._on(self._faulty_devices)):
-            cleared = len(self._checked_devices - self._faulty_devices)
+        text = self._conclusion()
+        faulty = self._devices_with("layer at fault", "outputs differ")
+        if faulty and (where := self._on(faulty)):
+            cleared = len(self._devices_with("agrees"))
             text += f" Faults were{where}"
             text += f", and none on {count(cleared, 'other device')}." if cleared else "."
-        missed = [device for device in self.devices if device not in self._checked_devices]
-        if missed and self._checked:
+        missed = [x for x in self.devices if not self._device_verdicts[x].has_checked_layer]
+        if missed and self._checked_layers:
             text += f" Nothing was checked{self._on(missed)}."
-        if self._unchecked:
-            name, cause = next(iter(self._unchecked.items()))
-            text += f" Unchecked at times: {count(len(self._unchecked), 'layer')} ({name}: {cause})"
-        if self._outputs_unchecked:
-            text += f" The outputs were unchecked at times: {self._outputs_unchecked}"
+        if self._unchecked_layers:
+            name, cause = next(iter(self._unchecked_layers.items()))
+            layers = count(len(self._unchecked_layers), "layer")
+            text += f" Unchecked at times: {layers} ({name}: {cause})"
+        if self._why_outputs_unchecked and self._verdict.status != "outputs unchecked":
+            text += f" The outputs were unchecked at times: {self._why_outputs_unchecked}"
         if self.failed:
             text += f" {count(self.failed, 'check')} failed."
         if self.unstored:

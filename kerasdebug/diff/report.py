@@ -9,6 +9,7 @@ from pathlib import Path
 from kerasdebug.diff import render
 from kerasdebug.diff.export import Export
 from kerasdebug.diff.judging.causes import RAISES
+from kerasdebug.diff.judging.culprit import find_culprit
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
 from kerasdebug.errors import KerasDebugWarning
@@ -52,9 +53,7 @@ class Report:
     @property
     def culprit(self) -> LayerDiff | None:
         """The first forward fault, else the backward fault nearest the output, else None."""
-        faults = self.faults
-        forward = (fault for fault in faults if fault.phase == "forward")
-        return next(forward, faults[-1] if faults else None)
+        return find_culprit(self.layers)
 
     @property
     def by_harm(self) -> list[LayerDiff]:

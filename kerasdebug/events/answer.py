@@ -1,4 +1,4 @@
-"""What a timeline says, in a sentence. The terminal and the dashboard share it."""
+"""What a timeline says, in a sentence. `kerasdebug show` and the dashboard share it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from kerasdebug.arrays import Array
+from kerasdebug.diff.judging.culprit import RunVerdict
 from kerasdebug.diff.records import Phase
 from kerasdebug.events.format import FIRST_FAULT_CODE, VERDICTS
 from kerasdebug.events.overview import Overview
@@ -74,31 +75,45 @@ def conclude(timeline: Timeline, overview: Overview) -> Answer:
         for i in tally.first_fault
     ]
     faults.sort(key=lambda fault: fault.step)
-    checked = int(np.count_nonzero(tallies["forward"].judged))
+    checked = _checked_layers(overview)
+    outputs = int(np.sum(_Tally(overview, "output").judged))
     totals = faults, checked, _gaps(timeline, overview, tallies)
 
-    step = faults[0].step if faults else timeline.first_fault_step
-    report = timeline.report(timeline.steps[-1] if step is None else step)
-    if step is not None and (culprit := report.culprit) is not None:
+    # Reading a whole check is slow, and only these can change the verdict.
+    deciding = {timeline.first_fault_step, *(fault.step for fault in faults[:1])} - {None}
+    verdict = RunVerdict(has_checked_layer=checked > 0, has_checked_outputs=outputs > 0)
+    for step in [step for step in timeline.steps if step in deciding] or timeline.steps[-1:]:
+        report = timeline.report(step)
+        verdict = verdict.after(step, report.layers, [report.output])
+
+    if (culprit := verdict.culprit) is not None:
         statement = f"{culprit.symptom or 'is at fault'} from step {step}"
         cause = f"{culprit.cause} {report.note}".strip()
         return Answer("fault", step, culprit.name, statement, cause, *totals)
-    if step is not None:
+    if verdict.status == "outputs differ":
         statement = f"The outputs differ from step {step}, though no single layer is at fault"
         return Answer("fault", step, None, statement, report.output.cause, *totals)
-
-    step, checks = timeline.steps[-1], count(len(timeline.steps), "check")
-    if not checked:
+    if verdict.status == "no layer checked":
         cause = next((layer.cause for layer in report.unchecked), "")
         return Answer("unchecked", step, None, "No layer could be checked", cause, *totals)
-    outputs = int(_Tally(overview, "output").judged[0])
-    if not outputs:
-        statement = "No layer is at fault, but the outputs could not be checked"
+    if verdict.status == "outputs unchecked":
+        statement = "The outputs could not be checked, though no checked layer is at fault"
         return Answer("unchecked", step, None, statement, report.output.cause, *totals)
+    checks = count(len(timeline.steps), "check")
     statement = f"The target agrees with the reference in {count(checked, 'layer')}, over {checks}"
     missed = len(timeline.steps) - outputs
     cause = f"The outputs were unchecked in {missed:,} of these checks." if missed else ""
     return Answer("agrees", step, None, statement, cause, *totals)
+
+
+def _checked_layers(overview: Overview) -> int:
+    """Count the layers that some check judged. As in a report, the worse phase decides."""
+    is_checked = np.zeros(len(overview.rows), bool)
+    phases = (overview.blocks(phase, "verdict", 0, len(overview.steps)) for phase in _PHASES)
+    for (_, forward), (_, backward) in zip(*phases, strict=True):
+        codes = np.fmax(forward, backward)
+        is_checked |= ((codes >= 0) & (codes != VERDICTS.index("unchecked"))).any(axis=0)
+    return int(is_checked.sum())
 
 
 class _Tally:
