@@ -19,6 +19,7 @@ from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.diff.judging.limits import FORMATS
 from kerasdebug.errors import UsageError
+from kerasdebug.internals.keras import get_mask, set_mask
 
 Function = Callable[..., Any]
 FlatFunction = Callable[[list[Tensor]], list[Tensor]]
@@ -272,11 +273,10 @@ class Backend(ABC):
         return id(tensor)
 
     def get_mask(self, tensor: Tensor) -> Tensor | None:
-        return getattr(tensor, "_keras_mask", None)
+        return get_mask(tensor)
 
     def set_mask(self, tensor: Tensor, mask: Tensor | None) -> None:
-        if mask is not None or hasattr(tensor, "_keras_mask"):
-            tensor._keras_mask = mask
+        set_mask(tensor, mask)
 
     def draw(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Call a random function without moving on the stream that training draws from."""

@@ -164,3 +164,9 @@ class Trace:
 
     calls: Mapping[str, Call]
     values: Mapping[Slot, Tensor]
+
+    def origin(self, slot: Slot) -> Slot:
+        """Return the slot where a tensor was first seen, before any rows that only handed it on."""
+        while slot.row in self.calls and (source := self.calls[slot.row].sources.get(slot)):
+            slot = source
+        return slot

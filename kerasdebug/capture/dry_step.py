@@ -23,6 +23,7 @@ from kerasdebug.capture.subject import (
 )
 from kerasdebug.capture.updates import Journal, Updates
 from kerasdebug.capture.watcher import Watcher
+from kerasdebug.internals.keras import has_strategy, tracks_each_output_loss
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,7 @@ class DryStep:
             undo.enter_context(attributes_restored(layers))
             scope = undo.enter_context(stateless(backend, [*known, *zeroed]))
             # One replica's update, without the others' gradients, would not be the real one.
-            is_distributed = getattr(model, "_distribute_strategy", None) is not None
-            updates = Updates(backend, None if is_distributed else self._journal, scope)
+            updates = Updates(backend, None if has_strategy(model) else self._journal, scope)
             watch = functools.partial(watcher.watching, name_outermost)
             undo.enter_context(updates.caught())
             split_loss = functools.partial(_split_loss, terms, backend.replicas())
@@ -184,7 +184,7 @@ def _split_loss(
         for name, part in (("add_loss", extras[:split]), ("regularizers", extras[split:])):
             if part:
                 terms[name] = sum(part[1:], part[0])
-        if not getattr(model._compile_loss, "metrics", ()):
+        if not tracks_each_output_loss(model):
             terms["output"] = keras.ops.cast(total, "float32") * replicas - sum(
                 extras[1:], extras[0]
             )

@@ -29,6 +29,7 @@ from kerasdebug.capture.backend import (
 from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.errors import UsageError
+from kerasdebug.internals.keras import jax_metric_values, set_jax_state
 
 _RANDOM = (
     *("bernoulli", "uniform", "normal", "truncated_normal", "randint"),
@@ -186,8 +187,7 @@ class Jax(Backend):
 
     def state_in(self, model: Any, result: Any) -> Mapping[int, Tensor]:
         # `fit` is about to do this. Done now, an interrupt of ours can't lose the weights.
-        names = ("trainable", "non_trainable", "optimizer", "metrics")
-        model._jax_state = dict(zip((f"{x}_variables" for x in names), result[1], strict=True))
+        set_jax_state(model, result[1])
         return _by_id(model, result[1])
 
     def abandon_step(self, model: Any, pending: PendingStep) -> None:
@@ -262,7 +262,7 @@ class Jax(Backend):
 
     def metric_values(self, model: Any, variables: list[Any]) -> list[float]:
         # Filling the variables again, as `Callback.model` does, would copy the whole state.
-        live = zip(model.metrics_variables, model._jax_state["metrics_variables"], strict=True)
+        live = zip(model.metrics_variables, jax_metric_values(model), strict=True)
         values = {id(variable): value for variable, value in live}
         return [float(np.asarray(values[id(variable)])) for variable in variables]
 

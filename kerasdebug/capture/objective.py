@@ -15,6 +15,7 @@ from kerasdebug.capture.backend import Backend, Mark, is_dense_float
 from kerasdebug.capture.calls import ROOT, Slot, Template, Tensor, Trace
 from kerasdebug.capture.entries import as_tensors, has_custom_step, run_to_gradient
 from kerasdebug.capture.subject import attributes_restored, layers_of, live_values, stateless
+from kerasdebug.internals.keras import training_loss
 
 Gradients = dict[Slot, Tensor]
 
@@ -92,8 +93,7 @@ def _through_compute_loss(
             if slot.mask in trace.values:
                 backend.set_mask(outputs[-1], backend.place(trace.values[slot.mask], device))
         with attributes_restored(layers), stateless(backend, live_values(backend, model, state)):
-            # Keras's own wrapper hands `training` only to a `compute_loss` that takes it.
-            loss = model._compute_loss(x, y, call.result.fill(outputs), sample_weight, True)
+            loss = training_loss(model, x, y, call.result.fill(outputs), sample_weight)
         return [(loss, keras.ops.ones_like(loss))]
 
     with backend.isolated(layers):

@@ -7,6 +7,7 @@ import keras
 
 from kerasdebug.capture.calls import ROOT, Call, Slot, Trace
 from kerasdebug.capture.entries import declared_inputs
+from kerasdebug.internals.keras import layer_that_made
 from kerasdebug.structure.keras_settings import settings_of
 from kerasdebug.structure.nodes import Names, Node, Output, Shape, Source
 from kerasdebug.structure.structure import Structure
@@ -116,7 +117,7 @@ def root_computes(calls: Mapping[str, Call]) -> bool:
 def _input_names(entry: Call) -> list[str]:
     slots = entry.slots("in")
     # A file has the name of the input's layer, which need not be that of its tensor.
-    declared = [x._keras_history.operation.name for x in declared_inputs(entry.operation)]
+    declared = [layer_that_made(x).name for x in declared_inputs(entry.operation)]
     if len(declared) == len(slots):
         return declared
     args, _ = entry.arguments.fill(list(range(len(slots))))

@@ -10,6 +10,7 @@ import keras
 
 from kerasdebug.capture.backend import Backend, Layers
 from kerasdebug.capture.calls import Call, Slot, Template, Tensor
+from kerasdebug.internals.keras import LAYER_LOSSES, all_layers
 
 Lookup = Callable[[int], Tensor | None]
 
@@ -126,9 +127,8 @@ def settings_of(layers: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def layers_of(operation: Any) -> list[Any]:
-    """A layer and all the layers below it. A plain operation has none."""
-    # Only models list their sublayers in public.
-    return operation._flatten_layers() if isinstance(operation, keras.layers.Layer) else []
+    """Return a layer and all the layers below it. A plain operation has none."""
+    return all_layers(operation) if isinstance(operation, keras.layers.Layer) else []
 
 
 def members_of(layers: tuple[Any, ...]) -> frozenset[int]:
@@ -178,7 +178,7 @@ def attributes_restored(layers: tuple[Any, ...]) -> Iterator[None]:
         (value, dict(value) if isinstance(value, dict) else list(value))
         for _, attributes in before
         for name, value in attributes.items()
-        if (name[0] != "_" or name == "_losses") and isinstance(value, _CONTAINERS)
+        if (name[0] != "_" or name == LAYER_LOSSES) and isinstance(value, _CONTAINERS)
     ]
     try:
         yield

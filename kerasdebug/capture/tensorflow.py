@@ -28,6 +28,8 @@ from kerasdebug.capture.backend import (
 from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.errors import UsageError
+from kerasdebug.internals.keras import has_strategy, stored_value
+from kerasdebug.internals.tensorflow import after_each_op, call_unchecked, uses_autograph
 
 _STATELESS = ("uniform", "normal", "truncated_normal", "gamma", "binomial", "categorical")
 _STATEFUL = ("uniform", "normal", "truncated_normal", "gamma", "categorical", "shuffle")
@@ -95,8 +97,7 @@ class TensorFlow(Backend):
                 # From specs, because tracing merges arguments that happen to be one tensor.
                 concrete = traced.get_concrete_function([*map(tf.type_spec_from_value, tensors)])
             if all(isinstance(tensor, tf.Tensor) for tensor in tensors):
-                # The public call checks each argument's type again, which outlasts a small pass.
-                return list(concrete._call_flat(tensors, concrete.captured_inputs))
+                return call_unchecked(concrete, tensors)
             return list(concrete(tensors))
 
         return run
@@ -119,15 +120,12 @@ class TensorFlow(Backend):
             if module.startswith(("keras.", "tensorflow.")):
                 return original(function, *args, **kwargs)
             plain = function.python_function
-            converts = function._autograph and not tf.executing_eagerly()
+            converts = uses_autograph(function) and not tf.executing_eagerly()
             return _call_converted(plain, args, kwargs) if converts else plain(*args, **kwargs)
 
         return intercept(_FUNCTION_TYPE, "__call__", call)
 
     def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
-        # The public tf.debugging.enable_check_numerics is built on these, but prints whole tensors.
-        from tensorflow.python.framework import op_callbacks
-
         found: list[str] = []
 
         def note(
@@ -143,12 +141,8 @@ class TensorFlow(Backend):
                 if not all(np.isfinite(values).all() for values in floats):
                     found.append(tf.compat.as_str(op_type))
 
-        op_callbacks.add_op_callback(note)
-        try:
-            with contextlib.suppress(Exception):
-                run()
-        finally:
-            op_callbacks.remove_op_callback(note)
+        with after_each_op(note), contextlib.suppress(Exception):
+            run()
         return next(iter(found), None)
 
     def pull_back(self, run: Marked, shapes: Shapes) -> dict[Slot, Tensor]:
@@ -171,7 +165,7 @@ class TensorFlow(Backend):
         return {slot: self.dense(gradient) for slot, gradient in found if gradient is not None}
 
     def training_device(self, model: Any) -> str:
-        if getattr(model, "_distribute_strategy", None):
+        if has_strategy(model):
             return short_name(model.distribute_strategy.extended.worker_devices[0])
         return self.device_of(tf.zeros(()) + 1)  # This heeds a surrounding tf.device.
 
@@ -228,7 +222,7 @@ class TensorFlow(Backend):
 
     def read(self, variable: Any) -> Tensor:
         with self.untraced():
-            return tf.convert_to_tensor(variable._value)
+            return tf.convert_to_tensor(stored_value(variable))
 
     def replicas(self) -> int:
         return int(tf.distribute.get_strategy().num_replicas_in_sync)

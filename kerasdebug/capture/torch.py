@@ -29,6 +29,8 @@ from kerasdebug.capture.backend import (
 from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.errors import UsageError
+from kerasdebug.internals.keras import stored_value
+from kerasdebug.internals.torch import times_written
 
 _RANDOM = (
     *("bernoulli", "rand", "rand_like", "randn", "randn_like", "normal"),
@@ -211,7 +213,7 @@ class Torch(Backend):
         return scope
 
     def read(self, variable: Any) -> Tensor:
-        return self.snapshot(variable._value)
+        return self.snapshot(stored_value(variable))
 
     def _widened(self, tensor: Tensor) -> Array:
         return self._as_array(tensor.float())
@@ -223,7 +225,7 @@ class Torch(Backend):
         return tensor.detach().clone()
 
     def identity(self, tensor: Tensor) -> Any:
-        return id(tensor), tensor._version
+        return id(tensor), times_written(tensor)
 
     def draw(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor:
         if self._tracing:

@@ -9,6 +9,7 @@ import keras
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.capture.intercept import intercept
+from kerasdebug.internals.keras import assign_outside_scopes, optimized_variables
 
 
 class Journal:
@@ -107,7 +108,7 @@ class Updates:
             original(scope, update)
         else:
             self._journal.keep([variable])
-            variable._direct_assign(value)
+            assign_outside_scopes(variable, value)
 
     def _on_apply(
         self,
@@ -120,7 +121,7 @@ class Updates:
             return original(optimizer, grads, trainable_variables)
         if self._backend.is_stateful and self._backend.current_scope() != self._trace:
             return None
-        variables = list(trainable_variables or _variables_of(optimizer))
+        variables = list(trainable_variables or optimized_variables(optimizer))
         self._note(optimizer, grads, variables)
         if not self._backend.is_stateful:
             return self._inside(original, optimizer, grads, trainable_variables)
@@ -138,7 +139,7 @@ class Updates:
     ) -> Any:
         if not self._is_inside:
             with keras.StatelessScope(zip(optimizer.variables, optimizer_variables, strict=True)):
-                self._note(optimizer, grads, _variables_of(optimizer))
+                self._note(optimizer, grads, optimized_variables(optimizer))
         return self._inside(original, optimizer, optimizer_variables, grads, trainable_variables)
 
     def _note(self, optimizer: Any, gradients: Any, variables: list[Any]) -> None:
@@ -166,10 +167,6 @@ class Updates:
             return function(*args)
         finally:
             self._is_inside = outer
-
-
-def _variables_of(optimizer: Any) -> list[Any]:
-    return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
 
 
 def _optimizer_classes(kind: type) -> list[type]:

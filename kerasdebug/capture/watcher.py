@@ -17,6 +17,7 @@ from kerasdebug.capture.intercept import intercept_all, via_stateless_call
 from kerasdebug.capture.subject import Entry
 from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.errors import brief, is_out_of_memory
+from kerasdebug.internals.keras import call_context
 
 Function = Callable[..., Any]
 
@@ -289,8 +290,7 @@ def _handed_down(operation: Any) -> dict[str, Any]:
     """For a layer that another layer is calling."""
     if not isinstance(operation, keras.layers.Layer):
         return {}
-    context = operation._get_call_context()
-    values = {name: context.get_value(name) for name in operation._call_context_args}
+    values = call_context(operation)
     return {name: value for name, value in values.items() if isinstance(value, bool | int | str)}
 
 

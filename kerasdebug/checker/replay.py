@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.passes import Passes
 from kerasdebug.diff.rounding import rounded
+from kerasdebug.internals.keras import autocasts
 from kerasdebug.targets.protocol import Target
 
 
@@ -60,7 +60,7 @@ class Replay:
                 for slot, value in self.exact.tensors.items()
             },
             {
-                key: rounded(value, [compute_dtype] if _autocasts(self._variables[key]) else [])
+                key: rounded(value, [compute_dtype] if autocasts(self._variables[key]) else [])
                 for key, value in self.exact.weights.items()
             },
         )
@@ -112,7 +112,3 @@ def _inputs_of(name: str) -> tuple[tuple[str, str], ...]:
 
 def _is_within(row: str, name: str) -> bool:
     return not name or row == name or row.startswith(f"{name}/")
-
-
-def _autocasts(variable: Any) -> bool:
-    return bool(getattr(variable, "_autocast", True))

@@ -13,6 +13,7 @@ from kerasdebug.capture.backend import Backend, dtype_of
 from kerasdebug.capture.intercept import borrow, intercept
 from kerasdebug.capture.subject import Subject, stateless
 from kerasdebug.diff.judging.limits import FORMATS
+from kerasdebug.internals.keras import DTYPE, LAYER_POLICY, own_variables
 
 Changes = list[tuple[Any, Mapping[str, Any]]]
 
@@ -45,18 +46,17 @@ class Recast:
     def _plan(self, backend: Backend, subject: Subject, layer: Any, name: str) -> Changes:
         policy = keras.DTypePolicy(name)
         constants = _constants_under(backend, subject, layer, name)
-        # The public setter would write into a DTypePolicyMap that other layers share.
-        changes: Changes = [(layer, {**constants, "_dtype_policy": policy})]
+        changes: Changes = [(layer, {**constants, LAYER_POLICY: policy})]
         if policy.variable_dtype != layer.variable_dtype:
-            for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
+            for variable in own_variables(layer):
                 if variable.dtype == layer.variable_dtype:
                     self.variable_dtypes[id(variable)] = policy.variable_dtype
-                    changes.append((variable, {"_dtype": policy.variable_dtype}))
+                    changes.append((variable, {DTYPE: policy.variable_dtype}))
         if isinstance(layer, keras.layers.InputLayer) and layer.dtype in FORMATS:
             # A Sequential without an Input took its input dtype from the old policy.
             widest = "float64" if name == "float64" else "float32"
             if FORMATS[layer.dtype].step > FORMATS[widest].step:
-                changes += [(owner, {"_dtype": widest}) for owner in (layer, layer.output)]
+                changes += [(owner, {DTYPE: widest}) for owner in (layer, layer.output)]
         return changes
 
 

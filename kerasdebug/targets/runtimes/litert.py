@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kerasdebug.arrays import Array
+from kerasdebug.internals.litert import operators_of
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.targets.runtimes.program import Node, Port, Program, Scale, coarsest, precision_of
 
@@ -135,8 +136,7 @@ class LiteRTProgram(Program):
 
 
 def _kernels(interpreter: Any) -> str:
-    # The interpreter lists a delegate's parts behind the file's own operators.
-    operators = interpreter._get_ops_details()
+    operators = operators_of(interpreter)
     makers = {at: op for op in operators if op["op_name"] != "DELEGATE" for at in op["outputs"]}
     delegated: set[int] = set()
     for part in (op for op in operators if op["op_name"] == "DELEGATE"):

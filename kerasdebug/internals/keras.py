@@ -1,0 +1,94 @@
+"""What kerasdebug uses of Keras's private attributes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+LAYER_POLICY = "_dtype_policy"
+"""Holds a layer's policy. The public setter would write into a map that other layers share."""
+DTYPE = "_dtype"
+"""Holds the dtype of a variable, an input layer or a symbolic tensor."""
+VARIABLE_VALUE = "_value"
+"""Holds the backend's own variable or array behind a Keras variable."""
+LAYER_LOSSES = "_losses"
+"""Holds the list that a layer's `add_loss` appends to."""
+
+_JAX_STATE = ("trainable", "non_trainable", "optimizer", "metrics")
+
+
+def all_layers(layer: Any) -> list[Any]:
+    """Return a layer and all the layers below it. Only models list their sublayers in public."""
+    layers: list[Any] = layer._flatten_layers()
+    return layers
+
+
+def own_variables(layer: Any) -> list[Any]:
+    """Return a layer's weights, without those of its sublayers."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def call_context(layer: Any) -> dict[str, Any]:
+    """Return the arguments, such as `training`, that the calling layers hand down to this one."""
+    context = layer._get_call_context()
+    return {name: context.get_value(name) for name in layer._call_context_args}
+
+
+def layer_that_made(symbolic_tensor: Any) -> Any:
+    """Return the layer or operation whose output a tensor of a functional model is."""
+    return symbolic_tensor._keras_history.operation
+
+
+def get_mask(tensor: Any) -> Any:
+    """Return the mask that Keras has attached to a tensor, or None."""
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    """Attach a mask to a tensor, or take its mask off with None."""
+    if mask is not None or hasattr(tensor, "_keras_mask"):
+        tensor._keras_mask = mask
+
+
+def stored_value(variable: Any) -> Any:
+    """Return a variable's own value, whatever scope is open. None while JAX's `fit` holds it."""
+    return variable._value
+
+
+def assign_outside_scopes(variable: Any, value: Any) -> None:
+    """Write to the real variable, even inside a `keras.StatelessScope`."""
+    variable._direct_assign(value)
+
+
+def autocasts(variable: Any) -> bool:
+    """Return whether a layer reads this variable in its compute dtype."""
+    return bool(getattr(variable, "_autocast", True))
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    """Return the variables that an optimizer was built for."""
+    return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
+
+
+def has_strategy(model: Any) -> bool:
+    """Return whether a model was made inside the scope of a `tf.distribute` strategy."""
+    return getattr(model, "_distribute_strategy", None) is not None
+
+
+def training_loss(model: Any, x: Any, y: Any, predictions: Any, sample_weight: Any) -> Any:
+    """Return `compute_loss` as `fit` calls it: with `training`, only if it takes that."""
+    return model._compute_loss(x, y, predictions, sample_weight, True)
+
+
+def tracks_each_output_loss(model: Any) -> bool:
+    """Return whether the logs of `fit` have a loss for each of the model's outputs."""
+    return bool(getattr(model._compile_loss, "metrics", ()))
+
+
+def set_jax_state(model: Any, state: Sequence[Any]) -> None:
+    """Hand JAX's `fit` the state that a training step returned."""
+    model._jax_state = dict(zip((f"{x}_variables" for x in _JAX_STATE), state, strict=True))
+
+
+def jax_metric_values(model: Any) -> Sequence[Any]:
+    """Return the values of `model.metrics_variables` between two steps of JAX's `fit`."""
+    values: Sequence[Any] = model._jax_state["metrics_variables"]
+    return values

@@ -1,0 +1,151 @@
+"""Each private attribute in kerasdebug/internals still exists, and means what we take it to."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from kerasdebug.internals import keras as private
+
+pytestmark = pytest.mark.every_backend
+X = np.ones((2, 3), "float32")
+
+
+def only_on(backend):
+    return pytest.mark.skipif(keras.backend.backend() != backend, reason=f"needs {backend}")
+
+
+class Block(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.inner = layers.Dense(3)
+        self.gain = self.add_weight(shape=(), initializer="ones", autocast=False)
+        self.count = self.add_weight(shape=(), initializer="zeros", trainable=False)
+
+    def call(self, x, training=None):
+        self.handed_down = str(private.call_context(self.inner))
+        self.add_loss(ops.sum(x))
+        return self.inner(x) * self.gain
+
+
+def compiled(outputs=1):
+    x = keras.Input((3,), name="pixels")
+    heads = [layers.Dense(3)(x) for _ in range(outputs)]
+    model = keras.Model(x, heads if outputs > 1 else heads[0])
+    model.compile("sgd", ["mse"] * outputs if outputs > 1 else "mse")
+    return model
+
+
+def test_a_layer_knows_its_sublayers_its_own_weights_and_what_is_handed_down():
+    block = Block()
+    block(X, training=True)
+    assert private.all_layers(block) == [block, block.inner]
+    assert [*map(id, private.own_variables(block))] == [id(block.gain), id(block.count)]
+    assert block.handed_down == "{'training': True}"
+    assert len(vars(block)[private.LAYER_LOSSES]) == 1
+    assert private.autocasts(block.inner.kernel)
+    assert not private.autocasts(block.gain)
+
+
+def test_policies_and_dtypes_are_read_from_the_named_attributes():
+    layer, entry = layers.Dense(2), layers.InputLayer((3,))
+    vars(layer)[private.LAYER_POLICY] = keras.DTypePolicy("mixed_float16")
+    assert layer.compute_dtype == "float16"
+    for owner in (keras.Variable(X), entry, entry.output):
+        vars(owner)[private.DTYPE] = "float16"
+        assert owner.dtype == "float16"
+
+
+def test_a_variable_can_be_read_and_written_past_a_stateless_scope():
+    variable = keras.Variable(X)
+    with keras.StatelessScope([(variable, 5 * X)]):
+        private.assign_outside_scopes(variable, ops.convert_to_tensor(2 * X))
+        stored = private.stored_value(variable)
+    assert stored is vars(variable)[private.VARIABLE_VALUE]
+    assert ops.convert_to_numpy(stored).max() == variable.numpy().max() == 2
+
+
+def test_masks_are_read_and_set_where_keras_keeps_them():
+    embedded = layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))
+    assert ops.convert_to_numpy(private.get_mask(embedded)).tolist() == [[True, False]]
+    steps = ops.convert_to_tensor([[[1.0], [9.0]]])
+    private.set_mask(steps, private.get_mask(embedded))
+    assert float(layers.GlobalAveragePooling1D()(steps)[0, 0]) == 1
+
+
+def test_a_compiled_model_gives_its_inputs_loss_and_optimized_weights():
+    model, two_heads = compiled(), compiled(outputs=2)
+    assert private.layer_that_made(model.inputs[0]) is model.layers[0]
+    assert float(private.training_loss(model, X, X, 3 * X, None)) == 4
+    private.training_loss(two_heads, X, [X, X], [X, X], None)
+    assert private.tracks_each_output_loss(two_heads)
+    assert not private.tracks_each_output_loss(model)
+    scaled = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())
+    for optimizer in (model.optimizer, scaled):
+        optimizer.build(model.weights)
+        assert [*map(id, private.optimized_variables(optimizer))] == [*map(id, model.weights)]
+
+
+@only_on("jax")
+def test_fit_on_jax_keeps_its_state_where_we_read_and_write_it():
+    model, seen = compiled(), []
+
+    def zero_the_weights(batch, logs):
+        seen.append(private.jax_metric_values(model))
+        parts = (model.weights, [], model.optimizer.variables, model.metrics_variables)
+        private.set_jax_state(model, [[np.zeros(v.shape, v.dtype) for v in x] for x in parts])
+
+    model.fit(
+        X, X, verbose=0, callbacks=keras.callbacks.LambdaCallback(on_batch_end=zero_the_weights)
+    )
+    assert len(seen[0]) == len(model.metrics_variables)
+    assert not model.get_weights()[0].any()
+
+
+@only_on("tensorflow")
+def test_a_model_remembers_its_strategy():
+    import tensorflow as tf
+
+    with tf.distribute.OneDeviceStrategy("cpu").scope():
+        assert private.has_strategy(compiled())
+    assert not private.has_strategy(compiled())
+
+
+@only_on("tensorflow")
+def test_tensorflow_functions_and_operations_can_be_looked_into():
+    import tensorflow as tf
+
+    from kerasdebug.internals.tensorflow import after_each_op, call_unchecked, uses_autograph
+
+    one, two, seen = tf.constant(1.0), tf.constant(2.0), []
+    function = tf.function(lambda x: [x + two], autograph=False)
+    assert not uses_autograph(function)
+    assert uses_autograph(tf.function(lambda: None))
+    assert [*map(float, call_unchecked(function.get_concrete_function(one), [one]))] == [3]
+    with after_each_op(lambda op_type, *args, **kwargs: seen.append(op_type)):
+        tf.exp(one)
+    tf.sin(one)
+    assert seen == ["Exp"]
+
+
+@only_on("tensorflow")
+def test_litert_lists_its_operators():
+    import tensorflow as tf
+
+    from kerasdebug.internals.litert import operators_of
+
+    library = pytest.importorskip("ai_edge_litert.interpreter")
+    concrete = tf.function(lambda x: tf.exp(x)).get_concrete_function(X)
+    content = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module()).convert()
+    (operator,) = operators_of(library.Interpreter(model_content=content))
+    assert operator["op_name"] == "EXP"
+    assert len(operator["inputs"]) == len(operator["outputs"]) == 1
+
+
+@only_on("torch")
+def test_torch_counts_writes_in_place():
+    from kerasdebug.internals.torch import times_written
+
+    tensor = ops.ones(2)
+    before = times_written(tensor)
+    assert times_written(tensor.add_(1)) > before
