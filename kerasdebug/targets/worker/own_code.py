@@ -1,10 +1,13 @@
 """Tells the user's own modules from installed ones, which a worker can import by itself."""
 
 import contextlib
+import csv
 import functools
+import importlib.metadata
 import sys
 import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 
 import cloudpickle
@@ -27,14 +30,29 @@ def own_code_by_value() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1)
 def _own_modules(names: tuple[str, ...]) -> list[str]:
-    standard, found = sysconfig.get_path("stdlib"), []
+    """Return those of these loaded modules whose Python file no installer put in place."""
+    standard, found = Path(sysconfig.get_path("stdlib")), []
+    installed_files = functools.cache(_installed_files)
     for name in names:
         module, top = sys.modules.get(name), name.partition(".")[0]
         if type(module) is not ModuleType or module.__name__ != name or top in _LIBRARIES:
             continue
-        file = str(vars(module).get("__file__"))
-        is_installed = "site-packages" in file or "dist-packages" in file
-        is_standard = top in sys.stdlib_module_names or file.startswith(standard)
-        if file.endswith(".py") and not is_installed and not is_standard:
+        file = Path(str(vars(module).get("__file__")))
+        if file.suffix != ".py" or top in sys.stdlib_module_names:
+            continue
+        # A system's package manager fills these folders too, and may leave no list of files.
+        if {"site-packages", "dist-packages"} & {*file.parts} or file.is_relative_to(standard):
+            continue
+        if not any(file in installed_files(folder) for folder in file.parents):
             found.append(name)
     return found
+
+
+def _installed_files(folder: Path) -> set[Path]:
+    """Return the files that an installer lists in a folder, as after `pip install --target`.
+
+    Not `Distribution.files`, which also reads the `.egg-info` of the user's own checkout.
+    """
+    packages = importlib.metadata.distributions(path=[str(folder)])
+    lines = (line for each in packages for line in (each.read_text("RECORD") or "").splitlines())
+    return {folder / row[0] for row in csv.reader(lines) if row}

@@ -24,17 +24,26 @@ from kerasdebug.targets.worker.unpacking import Unsent
 
 _HOLLOW = (keras.Operation, keras.metrics.Metric, keras.losses.Loss)
 _TRAINING = (keras.optimizers.Optimizer, keras.callbacks.Callback)
+# Whole names and never prefixes: a layer may well have a `_self_attention` of its own.
 _BOOKKEEPING = frozenset(
-    {*unpacking.WRAPPED_METHODS, "_tracker", "_tracked", "_torch_params", "_outbound_nodes"}
-    | {"_losses", "_loss_ids", "_losses_override", "_called"}
+    {"_tracker", "_tracked", "_torch_params", "_outbound_nodes", "_called"}
+    | {"_losses", "_loss_ids", "_losses_override"}
+    # TensorFlow's checkpoints and SavedModels.
+    | {"_self_setattr_tracking", "_self_update_uid", "_self_name_based_restores"}
+    | {"_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"}
+    | {"_self_unconditional_deferred_dependencies", "_self_saveable_object_factories"}
+    | {"_saved_model_inputs_spec", "_saved_model_arg_spec"}
+    # Flax NNX.
+    | {"_pytree__state", "_pytree__nodes", "_object__state", "_object__nodes"}
 )
-_BOOKKEEPING_PREFIXES = ("_self_", "_saved_model_", "_pytree__", "_object__")
 # What `compile` and `fit` leave on a model.
 _TRAINER = frozenset(
-    {"train_function", "test_function", "predict_function", "history", "compiled", "ddp_model"}
+    {"train_function", "test_function", "predict_function", "compiled", "ddp_model"}
     | {"stop_training", "stop_evaluating", "stop_predicting", "_loss_tracker", "_initial_epoch"}
+    | {"_compile_config", "_compile_loss", "_compile_metrics", "_compiled_trainable_state"}
+    | {"_jax_state", "_jax_state_synced", "_eval_epoch_iterator"}
+    | {"_distribute_strategy", "_distribute_reduction_method"}
 )
-_TRAINER_PREFIXES = ("_compile_", "_compiled_", "_jax_", "_distribute_", "_eval_epoch_")
 
 
 @dataclass(frozen=True)
@@ -153,10 +162,9 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     state = dict(vars(owner))
     torch = sys.modules.get("torch")
     if torch and isinstance(owner, torch.nn.Module):
-        own = vars(torch.nn.Module())
+        own = vars(torch.nn.Module()).keys() - {"training"}  # A layer may set and read that.
         state = {name: value for name, value in state.items() if name not in own}
         state |= {**owner._modules, **owner._parameters, **owner._buffers}
-    is_model = isinstance(owner, keras.Model)
-    names = _BOOKKEEPING | _TRAINER if is_model else _BOOKKEEPING
-    prefixes = _BOOKKEEPING_PREFIXES + (_TRAINER_PREFIXES if is_model else ())
-    return {k: v for k, v in state.items() if k not in names and not k.startswith(prefixes)}
+    left_out = _BOOKKEEPING | _TRAINER if isinstance(owner, keras.Model) else _BOOKKEEPING
+    left_out |= {x for x in unpacking.WRAPPED_METHODS if hasattr(state.get(x), "__wrapped__")}
+    return {name: value for name, value in state.items() if name not in left_out}
