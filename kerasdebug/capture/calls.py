@@ -1,6 +1,6 @@
 """What goes into one pass through a model, and what comes out."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -27,6 +27,10 @@ class Slot(NamedTuple):
     @property
     def mask(self) -> "Slot":
         return Slot(self.row, "in_mask" if self.role == "in" else "out_mask", self.position)
+
+
+# For a slot that a layer's own code computes: the slots that it is made from.
+Links = Mapping[Slot, Sequence[Slot]]
 
 
 @dataclass(frozen=True)
@@ -170,3 +174,29 @@ class Trace:
         while slot.row in self.calls and (source := self.calls[slot.row].sources.get(slot)):
             slot = source
         return slot
+
+    def graph(self, links: Links | None = None) -> dict[Slot, Sequence[Slot]]:
+        """Return each input and output, in the order of the pass, with the slots that feed it.
+
+        A tensor that is only handed on is fed by its source. One that a layer's own code computes
+        is fed by its `links`. Without links, it is fed by all that this code could have used: the
+        layer's inputs, and the outputs of the sublayers that had finished.
+        """
+        graph: dict[Slot, Sequence[Slot]] = {}
+
+        def add(call: Call, role: Role, available: list[Slot]) -> list[Slot]:
+            for slot in (slots := call.slots(role)):
+                computed_from = available if links is None else links.get(slot, ())
+                graph[slot] = [call.sources[slot]] if slot in call.sources else [*computed_from]
+            return slots
+
+        def visit(call: Call, outside: list[Slot]) -> list[Slot]:
+            available = add(call, "in", outside)
+            for child in filter(self.calls.__contains__, call.children):
+                available += visit(self.calls[child], available)
+            return add(call, "out", available)
+
+        for call in self.calls.values():
+            if call.parent is None:
+                visit(call, [])
+        return graph

@@ -12,11 +12,11 @@ Result = tuple[Mapping[str, Call], Sequence[Tensors]]
 Run = Callable[..., Result]
 
 # Each batch shape takes about six, and several times that when its passes are split.
-_KEPT_TRACES = 64
+_KEPT_RUNS = 64
 
 
 @dataclass
-class _Trace:
+class _CompiledRun:
     run: Run | None = None  # Only while it is called, since it holds that call's tensors.
     function: FlatFunction | None = None
     calls: Mapping[str, Call] = field(default_factory=dict)
@@ -28,35 +28,41 @@ class CompiledRuns:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._traces: dict[Hashable, _Trace] = {}
+        self._compiled_runs: dict[Hashable, _CompiledRun] = {}
 
     def call(self, run: Run, parts: Sequence[Tensors], execution: str, key: Hashable) -> Result:
         """Give `run(*parts)`, compiled. `key` stands for all else that `run` depends on."""
         layout = [[(k, tuple(v.shape), dtype_of(v)) for k, v in part.items()] for part in parts]
         key = (key, execution, tuple(map(tuple, layout)))
-        trace = self._traces.pop(key, None) or self._compile([[*part] for part in parts], execution)
-        assert trace.function is not None
-        trace.run = run
+        compiled = self._compiled_runs.pop(key, None) or self._compile(
+            [[*part] for part in parts], execution
+        )
+        assert compiled.function is not None
+        compiled.run = run
         try:
-            outputs = trace.function([value for part in parts for value in part.values()])
+            outputs = compiled.function([value for part in parts for value in part.values()])
         finally:
-            trace.run = None
-        self._traces[key] = trace
-        if len(self._traces) > _KEPT_TRACES:
-            del self._traces[next(iter(self._traces))]
-        return trace.calls, [{k: outputs[at] for k, at in part.items()} for part in trace.positions]
+            compiled.run = None
+        self._compiled_runs[key] = compiled
+        if len(self._compiled_runs) > _KEPT_RUNS:
+            del self._compiled_runs[next(iter(self._compiled_runs))]
+        return compiled.calls, [
+            {k: outputs[at] for k, at in part.items()} for part in compiled.positions
+        ]
 
-    def _compile(self, keys: list[list[Any]], execution: str) -> _Trace:
-        trace = _Trace()
+    def _compile(self, keys: list[list[Any]], execution: str) -> _CompiledRun:
+        compiled = _CompiledRun()
 
         def flat_run(tensors: list[Tensor]) -> list[Tensor]:
-            assert trace.run is not None
+            assert compiled.run is not None
             rest = iter(tensors)
-            trace.calls, results = trace.run(*({k: next(rest) for k in part} for part in keys))
+            compiled.calls, results = compiled.run(
+                *({k: next(rest) for k in part} for part in keys)
+            )
             distinct = {id(value): value for part in results for value in part.values()}
             order = {key: position for position, key in enumerate(distinct)}
-            trace.positions = [{k: order[id(v)] for k, v in part.items()} for part in results]
+            compiled.positions = [{k: order[id(v)] for k, v in part.items()} for part in results]
             return list(distinct.values())
 
-        trace.function = self._backend.compile(flat_run, execution)
-        return trace
+        compiled.function = self._backend.compile(flat_run, execution)
+        return compiled

@@ -5,16 +5,13 @@ from typing import Any, NamedTuple
 
 import keras
 
-from kerasdebug.capture.calls import ROOT, Call, Slot, Trace
+from kerasdebug.capture.calls import ROOT, Call, Links, Slot, Trace
 from kerasdebug.capture.entries import declared_inputs
 from kerasdebug.internals.keras import layer_that_made
 from kerasdebug.structure.keras_settings import settings_of
 from kerasdebug.structure.nodes import Names, Node, Output, Shape, Source
 from kerasdebug.structure.structure import Structure
 from kerasdebug.structure.text import Lines
-
-# For a slot that a layer's own code computes: the slots that it is made from.
-Links = Mapping[Slot, Sequence[Slot]]
 
 
 class RowLine(NamedTuple):
@@ -26,7 +23,7 @@ class RowLine(NamedTuple):
 
 def structure_of(trace: Trace, links: Links | None = None, root: bool | None = None) -> Structure:
     """A node for each input and each row. `root` overrules whether the model itself has a row."""
-    calls = trace.calls
+    calls, graph = trace.calls, trace.graph(links or {})
     has_root = ROOT in calls and (root_computes(calls) if root is None else root)
     rows = [call for call in calls.values() if call.name != ROOT or has_root]
     entries = [call for call in calls.values() if call.parent is None]
@@ -42,17 +39,13 @@ def structure_of(trace: Trace, links: Links | None = None, root: bool | None = N
     for place, call in enumerate(rows, len(nodes)):
         origins.update({slot: [Source(place, slot.position)] for slot in call.slots("out")})
 
-    def made_from(slot: Slot) -> list[Source]:
-        source = calls[slot.row].sources.get(slot)
-        return origins_of([source] if source else (links or {}).get(slot, ()))
-
     def origins_of(slots: Sequence[Slot]) -> list[Source]:
-        return [origin for slot in slots for origin in origins.get(slot) or made_from(slot)]
+        return [origin for slot in slots for origin in origins.get(slot) or origins_of(graph[slot])]
 
     for call in rows:
         # A layer with sublayers comes after them, and is fed by what its outputs are made from.
         if call.children:
-            inputs = [source for slot in call.slots("out") for source in made_from(slot)]
+            inputs = origins_of([source for slot in call.slots("out") for source in graph[slot]])
         else:
             inputs = origins_of(call.slots("in"))
         nodes.append(
@@ -79,11 +72,9 @@ def lines_of(trace: Trace) -> dict[str, RowLine]:
     calls = trace.calls
     used = {source for call in calls.values() for source in call.sources.values()}
     links = {
-        slot: [
-            end for child in call.children for end in calls[child].slots("out") if end not in used
-        ]
-        for call in calls.values()
-        for slot in call.slots("out")
+        slot: [x for x in sources if x.role == "out" and x not in used]
+        for slot, sources in trace.graph().items()
+        if slot.role == "out"
     }
     nodes = structure_of(trace, links, root=True).nodes
     lines, found = Lines(nodes), {}

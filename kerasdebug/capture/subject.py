@@ -19,7 +19,7 @@ _CONTAINERS = (list, dict)
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryCall:
     """One call that starts a pass: of the model, or of a layer that `train_step` calls itself."""
 
     name: str
@@ -44,7 +44,7 @@ class Subject:
     """
 
     model: Any
-    entries: tuple[Entry, ...]
+    entries: tuple[EntryCall, ...]
     inputs: Mapping[Slot, Tensor]
     weights: Mapping[int, Tensor]
     variables: Mapping[int, Any]
@@ -67,7 +67,7 @@ class Subject:
         for name, (operation, args, kwargs) in calls.items():
             template, tensors = Template.split((args, kwargs))
             slots = tuple(Slot(name, "in", position) for position in range(len(tensors)))
-            entries.append(Entry(name, operation, template, slots))
+            entries.append(EntryCall(name, operation, template, slots))
             for slot, tensor in zip(slots, tensors, strict=True):
                 inputs[slot] = tensor
                 if (mask := backend.get_mask(tensor)) is not None:
@@ -93,7 +93,7 @@ class Subject:
         """The same moment, with one row as the only entry and some weights replaced."""
         args, kwargs = call.arguments.nest
         arguments = Template((args, {**call.context, **kwargs}))
-        entry = Entry(call.name, call.operation, arguments, tuple(call.slots("in")))
+        entry = EntryCall(call.name, call.operation, arguments, tuple(call.slots("in")))
         return replace(
             self,
             entries=(entry,),

@@ -14,7 +14,7 @@ from kerasdebug.capture.backend import Backend, dtype_of, shape_of
 from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, Template, Tensor
 from kerasdebug.capture.generators import GENERATORS, copied_generators
 from kerasdebug.capture.intercept import intercept_all, via_stateless_call
-from kerasdebug.capture.subject import Entry
+from kerasdebug.capture.subject import EntryCall
 from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.errors import brief, is_out_of_memory
 from kerasdebug.internals.keras import call_context
@@ -55,7 +55,7 @@ class Watcher:
         self._scope: Any = None
         self._in_loop = False
 
-    def run(self, entry: Entry, inputs: Mapping[Slot, Tensor]) -> None:
+    def run(self, entry: EntryCall, inputs: Mapping[Slot, Tensor]) -> None:
         """Call an entry on its inputs."""
         tensors = [self._fed(slot, inputs) for slot in entry.input_slots]
         args, kwargs = entry.arguments.fill(tensors)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from kerasdebug.capture.backend import Backend, dtype_of, is_dense, is_dense_float
-from kerasdebug.capture.calls import Call, Plan, Pull, Slot, Tensor
+from kerasdebug.capture.calls import Call, Plan, Pull, Slot, Tensor, Trace
 from kerasdebug.capture.dry_step import StepRecord
 from kerasdebug.capture.entries import subject_of_batch
 from kerasdebug.capture.objective import objective_of_batch
@@ -27,7 +27,7 @@ from kerasdebug.nans.origin import (
     word_for,
 )
 from kerasdebug.summaries.models import weights_of
-from kerasdebug.summaries.roles import has_kernel, origin_of
+from kerasdebug.summaries.roles import has_kernel
 from kerasdebug.summaries.tensors import as_array
 from kerasdebug.targets.local import LocalTarget, Setup
 
@@ -75,7 +75,7 @@ class Scene:
     def _trace_back(self, slot: Slot) -> Origin:
         calls, order = self._calls, list(self._calls)
         while True:
-            slot = origin_of(slot, calls)
+            slot = Trace(calls, {}).origin(slot)
             # What a row is given was computed by its parent, from what that had seen by then.
             owner = calls[slot.row].parent if slot.role == "in" else slot.row
             earlier = [calls[name] for name in order[: order.index(slot.row)]]
@@ -150,7 +150,7 @@ class Scene:
         assert objective.loss_gradient is not None
         seeds = objective.loss_gradient(trace)
         if spoilt := [slot for slot, seed in seeds.items() if is_bad(seed)]:
-            call = trace.calls[origin_of(spoilt[0], trace.calls).row]
+            call = trace.calls[trace.origin(spoilt[0]).row]
             is_steep = exceeds(1 / _SMALL_GRADIENT, self._labels_span(), self._span(call, "out"))
             if call.dtypes[call.slots("out")[0]] == "float16" and is_steep:
                 return self._overflow(call, "The gradient of the loss")

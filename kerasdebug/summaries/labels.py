@@ -8,8 +8,8 @@ import keras
 import numpy as np
 
 from kerasdebug.capture.backend import dtype_of, is_dense
-from kerasdebug.capture.calls import ROOT, Call
-from kerasdebug.summaries.roles import function_of, origin_of
+from kerasdebug.capture.calls import ROOT, Call, Trace
+from kerasdebug.summaries.roles import function_of
 from kerasdebug.summaries.tensors import as_array, is_real
 
 _RANGES = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf)}
@@ -35,7 +35,7 @@ def _unreachable(model: Any, calls: Mapping[str, Call], batch: Any) -> dict[str,
     root = calls.get(ROOT)
     if root is None or len(slots := root.slots("out")) != 1 or root.gives_mask:
         return {}
-    call = calls[origin_of(slots[0], calls).row]
+    call = calls[Trace(calls, {}).origin(slots[0]).row]
     _, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
     bounds = _RANGES.get(function_of(call)) if _is_stock(call.operation.call) else None
     is_plain = hasattr(labels, "dtype") and is_dense(labels) and is_real(dtype_of(labels))

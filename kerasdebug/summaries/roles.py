@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import keras
 
-from kerasdebug.capture.calls import Call, Slot
+from kerasdebug.capture.calls import Call, Slot, Trace
 from kerasdebug.stats.units import Units
 
 # After these, the scale of the inputs is gone.
@@ -26,8 +26,9 @@ _HANDING_ON = (
 
 def units_of(calls: Mapping[str, Call], model_name: str) -> dict[str, Units]:
     """By the names under which the rows are logged."""
+    origin = Trace(calls, {}).origin
     outermost = (call for call in calls.values() if call.parent is None)
-    outputs = {origin_of(slot, calls).row for call in outermost for slot in call.slots("out")}
+    outputs = {origin(slot).row for call in outermost for slot in call.slots("out")}
     # A last layer's output may still be scaled or reshaped.
     order = list(calls)
     last = max((at for at, x in enumerate(calls.values()) if has_kernel(x)), default=0)
@@ -51,7 +52,8 @@ def raw_inputs(calls: Mapping[str, Call]) -> list[Slot]:
 
     Tokens go to an embedding, which has no kernel, and a frozen network knows what it wants.
     """
-    sources = {slot: origin_of(slot, calls) for call in calls.values() for slot in call.slots("in")}
+    origin = Trace(calls, {}).origin
+    sources = {slot: origin(slot) for call in calls.values() for slot in call.slots("in")}
     normalized = _rows_before(_rows_of(calls, _NORMALIZING), calls, sources, _is_weightless)
     takers = {
         name
@@ -109,13 +111,6 @@ def _is_weightless(call: Call) -> bool:
 def has_kernel(call: Call) -> bool:
     weights = () if call.children else getattr(call.operation, "weights", ())
     return any(weight.name.endswith("kernel") for weight in weights)
-
-
-def origin_of(slot: Slot, calls: Mapping[str, Call]) -> Slot:
-    """Where a tensor was first seen, before any rows that only handed it on."""
-    while slot.row in calls and slot in calls[slot.row].sources:
-        slot = calls[slot.row].sources[slot]
-    return slot
 
 
 def function_of(call: Call) -> str:

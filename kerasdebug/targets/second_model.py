@@ -58,9 +58,7 @@ class SecondModel(Target):
         self._theirs: dict[str, str] = {}  # Its row names, by the first model's.
         self._calls: dict[str, Call] = {}  # Its calls, likewise.
         self._rewired: dict[str, str] = {}  # How the rows that are fed by others differ.
-        self._grids: dict[
-            str, Quantization
-        ] = {}  # The rows that the two models quantize differently.
+        self._quantized: dict[str, Quantization] = {}  # Where the two are quantized differently.
 
     @functools.cached_property
     def side(self) -> Side:
@@ -86,7 +84,7 @@ class SecondModel(Target):
         if place is self._place:
             return self
         wide = SecondModel(self._backend, self._model, place, self._first, self._shares_weights)
-        wide._theirs, wide._calls, wide._grids = self._theirs, self._calls, self._grids
+        wide._theirs, wide._calls, wide._quantized = self._theirs, self._calls, self._quantized
         wide._rewired = self._rewired
         return wide
 
@@ -107,8 +105,8 @@ class SecondModel(Target):
             renamed = replace(renamed, pull=replace(pull, seeds=seeds, shapes=shapes))
         trace = self._place.run(ours, renamed)
         calls = _rename_calls(trace.calls, first_names)
-        for name in self._grids.keys() & calls.keys():
-            calls[name].quantized = dict.fromkeys(calls[name].slots("out"), self._grids[name])
+        for name in self._quantized.keys() & calls.keys():
+            calls[name].quantized = dict.fromkeys(calls[name].slots("out"), self._quantized[name])
         return Trace(calls, _rename(trace.values, first_names))
 
     def layer_of(self, row: str, operation: object) -> object:
@@ -122,7 +120,7 @@ class SecondModel(Target):
             return sides("class", type(operation).__name__, type(other).__name__)
         for key, ours, theirs in unlike_settings(operation, other):
             return sides(key, repr(ours), repr(theirs))
-        if not self._shares_weights and row not in self._grids:
+        if not self._shares_weights and row not in self._quantized:
             pairs = zip(
                 getattr(operation, "weights", ()), getattr(other, "weights", ()), strict=False
             )
@@ -169,7 +167,7 @@ class SecondModel(Target):
                 self._rewired[name] = rewiring
             modes = [_quantization(each.operation) for each in (first.calls[name], call)]
             if modes[0] != modes[1]:
-                self._grids[name] = Quantization(
+                self._quantized[name] = Quantization(
                     max(filter(None, modes), key=lambda m: QUANTIZED[m].step)
                 )
 

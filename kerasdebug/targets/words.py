@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass, fields
 
 from kerasdebug.errors import UsageError, nearest
+from kerasdebug.targets.runtimes.table import RUNTIME_TABLE
 
 EXECUTIONS = ("eager", "graph", "xla", "compiled")
 PRECISIONS = ("float32", "float64", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
 BACKENDS = ("tensorflow", "jax", "torch")
-RUNTIMES = ("litert", "litert:float16", "litert:dynamic", "litert:int8", "onnx")
-RUNTIME_SUFFIXES = (".tflite", ".onnx")
+RUNTIMES = tuple(word for runtime in RUNTIME_TABLE for word in runtime.words)
+RUNTIME_SUFFIXES = tuple(runtime.suffix for runtime in RUNTIME_TABLE)
 
 _DEVICE = re.compile(r"(cpu|gpu|cuda|tpu|mps|xpu|metal)(?::(\d{1,4}))?")
 _WORDS = {"execution": EXECUTIONS, "precision": PRECISIONS, "backend": BACKENDS + RUNTIMES}

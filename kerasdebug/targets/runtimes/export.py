@@ -16,27 +16,23 @@ from kerasdebug.capture.subject import Subject
 from kerasdebug.errors import UsageError
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.targets.protocol import Target
+from kerasdebug.targets.runtimes.litert import CALIBRATED
+from kerasdebug.targets.runtimes.table import runtime_of
 
 Function = Callable[..., list[Tensor]]
 
-# What Keras's exporters need on the other backends: a module, and the package that has it.
-_EXPORTERS = {
-    ("jax", "onnx"): ("jax2onnx", "jax2onnx"),
-    ("torch", "onnx"): ("torch.onnx", "torch"),
-    ("torch", "litert"): ("litert_torch", "litert-torch"),
-}
-_CALIBRATED = "litert:int8"
-
 
 def require_exporter(backend: Backend, word: str) -> None:
-    if backend.name == "tensorflow":
-        if word == "onnx":
-            import_extra("tf2onnx", "onnx")
-        return
+    """Raise unless the running backend can export to this runtime word."""
+    runtime = runtime_of(word)
     elsewhere = "Run with KERAS_BACKEND=tensorflow, or pass the path of an exported file."
-    if (backend.name, word) not in _EXPORTERS:
+    is_tensorflow = backend.name == "tensorflow"
+    if backend.name not in runtime.exporters or not (is_tensorflow or word == runtime.words[0]):
         raise UsageError(f"Keras can't export to it from {backend.name}. {elsewhere}")
-    module, package = _EXPORTERS[backend.name, word]
+    module, package = runtime.exporters[backend.name]
+    if is_tensorflow:
+        import_extra(module, runtime.words[0])
+        return
     try:
         __import__(module)
     except ImportError as error:
@@ -73,7 +69,7 @@ def export(
 
     convert = _with_tensorflow if backend.name == "tensorflow" else _with_keras
     loops = [layer for layer in subject.layers if isinstance(layer, keras.layers.RNN)]
-    with borrow([(layer, {"unroll": True}) for layer in loops if word == _CALIBRATED]):
+    with borrow([(layer, {"unroll": True}) for layer in loops if word == CALIBRATED]):
         return convert(serve, list(inputs.values()), word)
 
 
@@ -83,44 +79,12 @@ def input_names(number: int) -> list[str]:
 
 
 def _with_tensorflow(serve: Function, batch: list[Array], word: str) -> bytes:
-    """What `model.export` does, which has no LiteRT format in older Keras."""
     import tensorflow as tf
 
     names = input_names(len(batch))
     specs = [tf.TensorSpec(x.shape, x.dtype, name) for x, name in zip(batch, names, strict=True)]
     function = tf.function(serve, input_signature=specs, autograph=False)
-    concrete = function.get_concrete_function()
-    if word == "onnx":
-        model, _ = import_extra("tf2onnx", "onnx").convert.from_function(function, specs)
-        _store_captures(model.graph, concrete)
-        return bytes(model.SerializeToString())
-    operations = concrete.graph.get_operations()
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module())
-    if word != "litert":
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-    if word == "litert:float16":
-        converter.target_spec.supported_types = [tf.float16]
-    if word == _CALIBRATED:
-        if loops := [op.name for op in operations if op.type.endswith("While")]:
-            raise ValueError(f"error: a loop crashes TensorFlow's int8 calibration\n{loops[0]}")
-        # A layer's state makes the converter drop the signature, and with it the names.
-        sample = batch if concrete.variables else dict(zip(names, batch, strict=True))
-        converter.representative_dataset = lambda: [sample]
-    try:
-        return bytes(converter.convert())
-    except Exception as error:
-        # It names the kinds of operation that it lacks, but not where they are.
-        places = [op.name for op in operations if f"'tf.{op.type}'" in str(error)]
-        raise ValueError("\n".join([str(error), *places])) from error
-
-
-def _store_captures(graph: Any, concrete: Any) -> None:
-    """tf2onnx makes an input of each tensor that a layer holds, such as Normalization's mean."""
-    from_array = import_extra("onnx", "onnx").numpy_helper.from_array
-    captured = {place.name: value for value, place in concrete.graph.captures}
-    for given in [given for given in graph.input if given.name in captured]:
-        graph.initializer.append(from_array(captured[given.name].numpy(), given.name))
-        graph.input.remove(given)
+    return runtime_of(word).convert(function, batch, word)
 
 
 def _with_keras(serve: Function, batch: list[Array], word: str) -> bytes:
@@ -132,6 +96,6 @@ def _with_keras(serve: Function, batch: list[Array], word: str) -> bytes:
     model([keras.ops.convert_to_tensor(x) for x in batch])
     signature = [[keras.InputSpec(shape=x.shape, dtype=x.dtype.name) for x in batch]]
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx" if word == "onnx" else "model.tflite")
+        path = Path(folder, f"model{runtime_of(word).suffix}")
         model.export(str(path), format=word, verbose=False, input_signature=signature)
         return path.read_bytes()

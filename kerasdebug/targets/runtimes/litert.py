@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,16 @@ import numpy as np
 from kerasdebug.arrays import Array
 from kerasdebug.internals.litert import operators_of
 from kerasdebug.structure.extras import import_extra
-from kerasdebug.targets.runtimes.program import Node, Port, Program, Scale, coarsest, precision_of
+from kerasdebug.targets.runtimes.program import (
+    Port,
+    Program,
+    ProgramTensor,
+    Scale,
+    coarsest,
+    precision_of,
+)
+
+CALIBRATED = "litert:int8"
 
 
 def libraries() -> tuple[Any, Any]:
@@ -21,10 +31,34 @@ def libraries() -> tuple[Any, Any]:
     return interpreter, schema
 
 
-class LiteRTProgram(Program):
-    runtime = "litert"
+def convert(function: Any, batch: list[Array], word: str) -> bytes:
+    """Return a `tf.function` as a model's bytes. `model.export` can't do so in older Keras."""
+    import tensorflow as tf
 
-    def __init__(self, content: bytes) -> None:
+    concrete, names = function.get_concrete_function(), [x.name for x in function.input_signature]
+    operations = concrete.graph.get_operations()
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module())
+    if word != "litert":
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if word == "litert:float16":
+        converter.target_spec.supported_types = [tf.float16]
+    if word == CALIBRATED:
+        if loops := [op.name for op in operations if op.type.endswith("While")]:
+            raise ValueError(f"error: a loop crashes TensorFlow's int8 calibration\n{loops[0]}")
+        # A layer's state makes the converter drop the signature, and with it the names.
+        sample = batch if concrete.variables else dict(zip(names, batch, strict=True))
+        converter.representative_dataset = lambda: [sample]
+    try:
+        return bytes(converter.convert())
+    except Exception as error:
+        # It names the kinds of operation that it lacks, but not where they are.
+        places = [op.name for op in operations if f"'tf.{op.type}'" in str(error)]
+        raise ValueError("\n".join([str(error), *places])) from error
+
+
+class LiteRTProgram(Program):
+    def __init__(self, source: bytes | Path) -> None:
+        content = source.read_bytes() if isinstance(source, Path) else source
         self._library, schema = libraries()
         self.versions = {"ai-edge-litert": version("ai-edge-litert")}
         self._content = content
@@ -37,7 +71,7 @@ class LiteRTProgram(Program):
         inputs = _named(graph, graph.inputs, signature and signature.inputs)
         outputs = _named(graph, graph.outputs, signature and signature.outputs)
         self._tensors: list[int] = list(inputs.values())  # Each node's number in the file.
-        self.nodes = [Node(scale=self._scale(graph.tensors[at])) for at in self._tensors]
+        self.nodes = [ProgramTensor(scale=self._scale(graph.tensors[at])) for at in self._tensors]
         self.inputs = [
             Port(name, _shape(graph.tensors[at]), self._dtypes[graph.tensors[at].type], node)
             for node, (name, at) in enumerate(inputs.items())
@@ -45,7 +79,7 @@ class LiteRTProgram(Program):
         self._read_operators(graph)
         for at in set(outputs.values()).difference(self._tensors):  # A constant.
             self._tensors.append(at)
-            self.nodes.append(Node(scale=self._scale(graph.tensors[at])))
+            self.nodes.append(ProgramTensor(scale=self._scale(graph.tensors[at])))
         self.outputs = [self._tensors.index(at) for at in outputs.values()]
 
     def _read_operators(self, graph: Any) -> None:
@@ -76,7 +110,7 @@ class LiteRTProgram(Program):
                 is_hidden = not dtype.startswith(("float", "int", "uint", "bool"))
                 places[at] = len(self.nodes)
                 self._tensors.append(at)
-                self.nodes.append(Node(sources, precision, weights, scale, is_hidden))
+                self.nodes.append(ProgramTensor(sources, precision, weights, scale, is_hidden))
 
     def _precisions_inside(self, operator: Any) -> list[str]:
         """Those of a loop's or a branch's bodies."""

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,14 @@ from kerasdebug.arrays import Array
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.structure.nodes import sources_first
 from kerasdebug.structure.onnx_graph import _bodies, _dtype, _needs, _output
-from kerasdebug.targets.runtimes.program import Node, Port, Program, Scale, coarsest, precision_of
+from kerasdebug.targets.runtimes.program import (
+    Port,
+    Program,
+    ProgramTensor,
+    Scale,
+    coarsest,
+    precision_of,
+)
 
 _ONLY_FATAL = 4
 
@@ -25,13 +33,26 @@ def libraries() -> tuple[Any, Any]:
     return onnx, runtime
 
 
+def convert(function: Any, batch: list[Array], word: str) -> bytes:
+    """Return a `tf.function` as a model's bytes."""
+    captures = function.get_concrete_function().graph.captures
+    converter = import_extra("tf2onnx", "onnx").convert
+    model, _ = converter.from_function(function, list(function.input_signature))
+    # tf2onnx makes an input of each tensor that a layer holds, such as Normalization's mean.
+    from_array = import_extra("onnx", "onnx").numpy_helper.from_array
+    graph, captured = model.graph, {place.name: value for value, place in captures}
+    for given in [given for given in graph.input if given.name in captured]:
+        graph.initializer.append(from_array(captured[given.name].numpy(), given.name))
+        graph.input.remove(given)
+    return bytes(model.SerializeToString())
+
+
 class OnnxProgram(Program):
     """`source` is the model's bytes, or its path, beside which its weights may lie."""
 
-    runtime = "onnx"
     is_channels_first = True
 
-    def __init__(self, source: bytes | str) -> None:
+    def __init__(self, source: bytes | Path) -> None:
         self._onnx, self._library = libraries()
         self.versions = {"onnxruntime": self._library.__version__}
         self._untouched = self._session(source)
@@ -45,16 +66,16 @@ class OnnxProgram(Program):
                 self._stored[node.output[0]] = node.attribute[0].t
         given = [x for x in graph.input if x.name not in self._stored]
         self._names: list[str] = [x.name for x in given]
-        self.nodes = [Node() for _ in given]
+        self.nodes = [ProgramTensor() for _ in given]
         self.inputs = [_port(x, node) for node, x in enumerate(given)]
         self._read_operators(list(graph.node))
         for name in {x.name for x in graph.output}.difference(self._names):  # A constant.
             self._names.append(name)
-            self.nodes.append(Node())
+            self.nodes.append(ProgramTensor())
         self.outputs = [self._names.index(x.name) for x in graph.output]
         self._watching: tuple[list[int], Any] = ([], self._untouched)
 
-    def _session(self, source: bytes | str) -> Any:
+    def _session(self, source: bytes | Path) -> Any:
         options = self._library.SessionOptions()
         options.log_severity_level = _ONLY_FATAL
         # Idle threads would otherwise take the cores from the reference.
@@ -94,7 +115,7 @@ class OnnxProgram(Program):
             for name in filter(None, operator.output):
                 places[name] = len(self.nodes)
                 self._names.append(name)
-                self.nodes.append(Node(sources, precision, weights, scale))
+                self.nodes.append(ProgramTensor(sources, precision, weights, scale))
         for name, node in places.items():
             if readers[name] == {"QuantizeLinear"}:
                 self.nodes[node] = replace(self.nodes[node], is_hidden=True)

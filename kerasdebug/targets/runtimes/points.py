@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from typing import TypeVar
 
 from kerasdebug.capture.backend import is_dense_float
-from kerasdebug.capture.calls import Call, Slot, Trace
+from kerasdebug.capture.calls import Slot, Trace
 
 Key = TypeVar("Key")
 
@@ -21,35 +21,24 @@ class Points:
     """
 
     def __init__(self, trace: Trace) -> None:
-        self._calls: Mapping[str, Call] = trace.calls
-        self.sources: dict[Slot, list[Slot]] = {}
-        self.kernels: dict[Slot, int] = {}
-        entries = [call for call in trace.calls.values() if call.parent is None]
-        self.inputs = [slot for call in entries for slot in call.slots("in")]
-        for call in entries:
-            self._add(call, [])
+        self._calls = calls = trace.calls
+        self.origin = trace.origin
+        self.sources = {
+            slot: [*map(trace.origin, sources)]
+            for slot, sources in trace.graph().items()
+            if slot not in calls[slot.row].sources
+        }
+        self.inputs = [
+            s for call in calls.values() if call.parent is None for s in call.slots("in")
+        ]
         self.comparable = [
             slot for slot in self.sources if slot not in self.inputs and _is_plain(trace, slot)
         ]
-
-    def _add(self, call: Call, outside: list[Slot]) -> None:
-        def note(slots: list[Slot], known: list[Slot]) -> list[Slot]:
-            self.sources |= {slot: list(known) for slot in slots if slot not in call.sources}
-            return [self.origin(slot) for slot in slots]
-
-        known = note(call.slots("in"), outside)
-        for child in (self._calls[name] for name in call.children if name in self._calls):
-            self._add(child, known)
-            known = [*known, *map(self.origin, child.slots("out"))]
-        outputs = note(call.slots("out"), known)
-        weights = () if call.children else getattr(call.operation, "weights", ())
-        if outputs and (kernel := next((w for w in weights if len(w.shape) > 1), None)) is not None:
-            self.kernels[outputs[0]] = math.prod(kernel.shape)
-
-    def origin(self, slot: Slot) -> Slot:
-        while source := self._calls[slot.row].sources.get(slot):
-            slot = source
-        return slot
+        self.kernels: dict[Slot, int] = {}
+        for call in (call for call in calls.values() if call.slots("out") and not call.children):
+            shapes = (weight.shape for weight in getattr(call.operation, "weights", ()))
+            if kernel := next((shape for shape in shapes if len(shape) > 1), None):
+                self.kernels[trace.origin(call.slots("out")[0])] = math.prod(kernel)
 
     def owner(self, point: Slot) -> str:
         """The row whose arithmetic makes it."""

@@ -35,7 +35,7 @@ class Scale(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Node:
+class ProgramTensor:
     """A tensor that depends on the values of the inputs. Others refer to it by its place.
 
     Attributes:
@@ -67,7 +67,6 @@ class Program(ABC):
     """A model that a runtime has loaded.
 
     Attributes:
-        runtime: The runtime's word.
         nodes: Its tensors.
         inputs: In the order of its signature.
         outputs: Likewise.
@@ -76,8 +75,7 @@ class Program(ABC):
         is_channels_first: Whether its convolutions are.
     """
 
-    runtime: str
-    nodes: list[Node]
+    nodes: list[ProgramTensor]
     inputs: list[Port]
     outputs: list[int]
     kernels = ""

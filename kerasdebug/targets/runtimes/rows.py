@@ -36,8 +36,8 @@ def converted_calls(
         unseen = [answers[point] for point in origins if point in answers]
         is_fused = unseen and not paired[name] and not (call.is_graph and call.children)
         precisions = {point: anchors.precision(point) for point in paired[name]}
-        grids = {
-            point: _grid(anchors, point, precision, is_calibrated)
+        quantized = {
+            point: _quantization_at(anchors, point, precision, is_calibrated)
             for point, precision in precisions.items()
             if precision in limits.QUANTIZED
         }
@@ -47,12 +47,14 @@ def converted_calls(
             dtypes={slot: stored.get(slot, dtype) for slot, dtype in call.dtypes.items()},
             compute_dtype="float16" if "float16" in stored.values() else call.compute_dtype,
             fused_into=unseen[0] if is_fused else None,
-            quantized=grids,
+            quantized=quantized,
         )
     return converted
 
 
-def _grid(anchors: Anchors, point: Slot, precision: str, is_calibrated: bool) -> Quantization:
+def _quantization_at(
+    anchors: Anchors, point: Slot, precision: str, is_calibrated: bool
+) -> Quantization:
     nodes, end = anchors.graphs.nodes, anchors.views[point].node
     rounding = [
         node
@@ -62,7 +64,7 @@ def _grid(anchors: Anchors, point: Slot, precision: str, is_calibrated: bool) ->
         and (node.weights or any(nodes[source].scale != node.scale for source in node.sources))
     ]
     inner = (node.scale.step for node in rounding if node.scale and node.scale != nodes[end].scale)
-    grid = Quantization(
+    quantization = Quantization(
         precision, roundings=max(1, len(rounding)), inner_step=max(inner, default=0.0)
     )
     values = anchors.graphs.tensors.values
@@ -70,11 +72,11 @@ def _grid(anchors: Anchors, point: Slot, precision: str, is_calibrated: bool) ->
         if (scale := nodes[at].scale) and at in values and values[at].size:
             share = np.mean(values[at] > scale.ends[1] - scale.step / 2)
             if share > _SATURATED and not is_calibrated:
-                grid = replace(grid, saturates=True)
-            if not grid.wiped_out and (span := _span_wiped_out(anchors, at, scale.step)):
-                grid = replace(grid, wiped_out=(span, scale.step))
+                quantization = replace(quantization, saturates=True)
+            if not quantization.wiped_out and (span := _span_wiped_out(anchors, at, scale.step)):
+                quantization = replace(quantization, wiped_out=(span, scale.step))
     scale = nodes[end].scale
-    return replace(grid, step=scale.step, ends=scale.ends) if scale else grid
+    return replace(quantization, step=scale.step, ends=scale.ends) if scale else quantization
 
 
 def _span_wiped_out(anchors: Anchors, node: int, step: float) -> float:

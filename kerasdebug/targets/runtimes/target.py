@@ -19,7 +19,6 @@ from kerasdebug.errors import UsageError, is_out_of_memory
 from kerasdebug.progress import progress
 from kerasdebug.targets.hardware import processor_name
 from kerasdebug.targets.protocol import Target
-from kerasdebug.targets.runtimes import litert, onnx
 from kerasdebug.targets.runtimes.anchors import Anchors, Graphs
 from kerasdebug.targets.runtimes.export import export, input_names, require_exporter
 from kerasdebug.targets.runtimes.likeness import Tensors, View, arranged
@@ -30,10 +29,9 @@ from kerasdebug.targets.runtimes.program import Program, coarsest
 from kerasdebug.targets.runtimes.quiet import quiet
 from kerasdebug.targets.runtimes.rejection import located_reason, reason
 from kerasdebug.targets.runtimes.rows import converted_calls
+from kerasdebug.targets.runtimes.table import runtime_of
 from kerasdebug.targets.words import RUNTIMES
 from kerasdebug.version import __version__
-
-_TITLES = {"litert": "LiteRT", "onnx": "ONNX Runtime"}
 
 
 @dataclass(frozen=True)
@@ -64,19 +62,19 @@ class RuntimeTarget(Target):
     def __init__(self, backend: Backend, model: Any, engine: str, probe: Target) -> None:
         self._backend, self._model, self._engine, self._probe = backend, model, engine, probe
         self._file = None if engine in RUNTIMES else Path(engine)
-        self._runtime = "onnx" if engine.lower().endswith("onnx") else "litert"
+        self._runtime = runtime_of(engine)
         self._program: Program | None = None
         self._last: _Converted | None = None
         try:
             with quiet():
-                (onnx if self._runtime == "onnx" else litert).libraries()
+                self._runtime.libraries()
                 if self._file is None:
                     require_exporter(backend, engine)
         except UsageError as error:
             raise UsageError(f"target={engine!r} can't be used: {error}") from error
         if self._file is not None:
-            with self._explained(f"{_TITLES[self._runtime]} doesn't load {engine}"):
-                self._program = self._load(engine if self._runtime == "onnx" else self._file)
+            with self._explained(f"{self._runtime.title} doesn't load {engine}"):
+                self._program = self._runtime.load(self._file)
 
     @property
     def side(self) -> Side:
@@ -89,7 +87,7 @@ class RuntimeTarget(Target):
                 details.append("the converter left it all in float32")
             details.append(program.kernels)
             versions = program.versions | versions
-        words = self._runtime if self._file else self._engine
+        words = self._runtime.words[0] if self._file else self._engine
         return Side(words, ", ".join(filter(None, details)), processor_name(), versions)
 
     @property
@@ -97,9 +95,9 @@ class RuntimeTarget(Target):
         return False
 
     def in_float32(self) -> "RuntimeTarget":
-        if self._file is not None or self._engine == self._runtime:
+        if self._file is not None or self._engine == self._runtime.words[0]:
             return self
-        return RuntimeTarget(self._backend, self._model, self._runtime, self._probe)
+        return RuntimeTarget(self._backend, self._model, self._runtime.words[0], self._probe)
 
     def explain(self, subject: Subject, row: str, operation: object) -> str | None:
         if self._file is None or self._last is None:
@@ -139,12 +137,12 @@ class RuntimeTarget(Target):
         batch = {slot: backend.to_numpy(trace.values[slot]) for slot in points.inputs}
         finals = [slot for entry in subject.entries for slot in calls[entry.name].slots("out")]
         expected = [backend.to_numpy(trace.values[slot]) for slot in finals]
-        title, name = _TITLES[self._runtime], subject.model.name
+        title, name = self._runtime.title, subject.model.name
         explain: Callable[[Exception], str] = reason
         convert = functools.partial(export, backend, self._probe, subject, self._engine, batch)
 
         def attempt(plan: Plan) -> None:
-            part = self._load(convert(sorted(plan.record or ()), plan))
+            part = self._runtime.load(convert(sorted(plan.record or ()), plan))
             run_batch(part, arrangements(part, names, list(batch.values()))[0])
 
         if self._file is None:
@@ -154,14 +152,14 @@ class RuntimeTarget(Target):
                 with self._explained(f"{name!r} doesn't convert to {self._engine}", explain):
                     content = convert(finals)
                 with self._explained(f"{title} doesn't load {what}", explain):
-                    self._program = self._load(content)
+                    self._program = self._runtime.load(content)
         else:
             names = [node.name for node in structure_of(trace).nodes if node.is_input]
             what = f"{self._file} in place of {name!r}"
         program = self._program
         assert program is not None
 
-        with progress(f"matching layers with {self._runtime} tensors") as show:
+        with progress(f"matching layers with {self._runtime.words[0]} tensors") as show:
             with self._explained(f"{title} can't run {what}", explain):
                 ways = arrangements(program, names, list(batch.values()))
                 inputs, untouched, outputs = pair_outputs(program, ways, expected)
@@ -213,12 +211,6 @@ class RuntimeTarget(Target):
                 "agrees with a layer, and its weights have other sizes. See both with "
                 "kerasdebug.describe, or export the model again."
             )
-
-    def _load(self, source: bytes | str | Path) -> Program:
-        content = source.read_bytes() if isinstance(source, Path) else source
-        if isinstance(content, bytes) and self._runtime == "litert":
-            return litert.LiteRTProgram(content)
-        return onnx.OnnxProgram(content)
 
     @contextlib.contextmanager
     def _explained(
