@@ -125,23 +125,36 @@ class DiffCallback(WatchingCallback):
         return self._team.name_device(track.place, self._team.rank)
 
     def _look(self, step: int, moment: Moment) -> None:
-        backend, idle = self._recipe.backend, []
+        ready: list[Track] | None = None
         with self._guard("batch", f"Step {step} could not be checked"):
             if not self._has_trained:
-                entries.build_for_batch(backend, self._trainer, moment.batch)
-            if self._data is None:
-                whole = backend.copy_batch(self._engine.whole(moment.batch))
-                shares = self._engine.device_batches(whole, moment.batch, moment.shares)
-                for track in self._tracks():
-                    if examples_in(batch := shares[track.device] if track.device else whole):
-                        track.batch = batch
-                    else:
-                        idle.append(track)
-        self._check_all(step, moment.state, idle, closing=False)
+                entries.build_for_batch(self._recipe.backend, self._trainer, moment.batch)
+            state = self._engine.whole_state(moment.state)
+            ready = self._hand_out_batch(moment) if self._data is None else self._tracks()
+        if ready is None:
+            # The guard has warned. These count as failed checks, and nothing is stored.
+            sweeps = enumerate(self._sweeps)
+            checks = [Parcel(at, self._name(x)) for at, sweep in sweeps for x in sweep.tracks]
+        else:
+            checks = self._check_own(step, state, ready, closing=False)
+        self._share_and_print(step, checks, closing=False)
+
+    def _hand_out_batch(self, moment: Moment) -> list[Track]:
+        """Give each device its share of the batch, and return those that got any example."""
+        whole = self._recipe.backend.copy_batch(self._engine.whole(moment.batch))
+        shares = self._engine.device_batches(whole, moment.batch, moment.shares)
+        ready = []
+        for track in self._tracks():
+            if examples_in(batch := shares[track.device] if track.device else whole):
+                track.batch = batch
+                ready.append(track)
+        return ready
 
     def _finish(self, step: int) -> None:
         try:
-            self._check_all(step, {}, [x for x in self._tracks() if x.batch is None], closing=True)
+            ready = [track for track in self._tracks() if track.batch is not None]
+            checks = self._check_own(step, {}, ready, closing=True)
+            self._share_and_print(step, checks, closing=True)
         finally:
             for track in self._tracks():
                 track.close()
@@ -149,10 +162,7 @@ class DiffCallback(WatchingCallback):
             self._say(story.summary())
         self._sweeps = []
 
-    def _check_all(
-        self, step: int, state: Mapping[int, Tensor], idle: list[Track], closing: bool
-    ) -> None:
-        checks = self._check_own(step, self._engine.whole_state(state), idle, closing)
+    def _share_and_print(self, step: int, checks: list[Parcel], closing: bool) -> None:
         is_faulty = any(check.is_faulty for check in checks)
         with self._together("team", f"The other workers' checks at step {step} are missing"):
             others = self._team.gather(checks, *parcels.KINDS)
@@ -174,7 +184,7 @@ class DiffCallback(WatchingCallback):
                 self._trainer.stop_training |= any(self._team.gather(is_faulty))
 
     def _check_own(
-        self, step: int, state: Mapping[int, Tensor], idle: list[Track], closing: bool
+        self, step: int, state: Mapping[int, Tensor], ready: list[Track], closing: bool
     ) -> list[Parcel]:
         """Device by device, so that only one share's activations are held."""
         done: list[Parcel] = []
@@ -183,7 +193,7 @@ class DiffCallback(WatchingCallback):
             checks = [
                 self._check(target, track, step, state)
                 for target, track in enumerate(tracks)
-                if track and track not in idle and track.failures_in_a_row < MAX_FAILURES
+                if track in ready and track.failures_in_a_row < MAX_FAILURES
             ]
             targets = [str(x.report.target) for x in (*done, *checks) if x.report is not None]
             if not self._has_trained and len(set(targets)) < len(targets):

@@ -69,7 +69,8 @@ class Ledger:
 def warnings_of(check: Parcel, step: int) -> Iterator[tuple[str, str]]:
     """Each with its topic."""
     if (report := check.report) is None:
-        yield f"check {check.target}", check.failure
+        if check.failure:
+            yield f"check {check.target}", check.failure
         return
     if check.shortfall:
         yield "smaller", f"Step {step}: {check.shortfall} Training goes on."
