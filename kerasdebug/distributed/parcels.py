@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
-from kerasdebug.events.tensors import worst_example
+from kerasdebug.events.tensors import storable_values, worst_example
 
 # Of values, for one worker's checks at one step. Every worker is sent every other's.
 _MAX_BYTES = 1 << 24
@@ -61,26 +61,30 @@ class Packer:
     def pack(self, check: Parcel) -> Parcel:
         """Let go of the check's other activations."""
         kept: dict[int, LayerValues] = {}
-        if check.report is not None:
-            with contextlib.suppress(Exception):  # The chief notes what has no values.
-                self._pick(check, check.report, kept)
+        if (report := check.report) is not None:
+            selected = self._selection.pick(report.layers)
+            for layer in sorted(selected, key=lambda layer: layer.verdict not in FAULTS):
+                with contextlib.suppress(Exception):  # The chief notes what has no values.
+                    kept |= self._values_that_fit(check, report, layer)
         return replace(check, values=kept).unpacked()
 
-    def _pick(self, check: Parcel, report: Report, kept: dict[int, LayerValues]) -> None:
-        selected = self._selection.pick(report.layers)
-        for layer in sorted(selected, key=lambda layer: layer.verdict not in FAULTS):
-            if (values := report.values(layer.index)) is None:
-                continue
-            key = (check.target, check.device, layer.name)
-            is_first_fault = layer.verdict in FAULTS and key not in self._faulted
-            if not is_first_fault or _size(values) > self._room:
-                values = worst_example(values)
-            if _size(values) <= self._room:
-                kept[layer.index], self._room = values, self._room - _size(values)
-                self._faulted |= {key} if is_first_fault else set()
+    def _values_that_fit(
+        self, check: Parcel, report: Report, layer: LayerDiff
+    ) -> dict[int, LayerValues]:
+        values = storable_values(report, layer.index)
+        if isinstance(values, str):
+            return {}
+        key = (check.target, check.device, layer.name)
+        is_first_fault = layer.verdict in FAULTS and key not in self._faulted
+        if not is_first_fault or _size(values) > self._room:
+            values = worst_example(values)
+        if _size(values) > self._room:
+            return {}
+        self._room -= _size(values)
+        if is_first_fault:
+            self._faulted.add(key)
+        return {layer.index: values}
 
 
 def _size(values: LayerValues) -> int:
-    if any(array.dtype.hasobject for array in values.arrays().values()):
-        return _MAX_BYTES + 1  # Strings would have to be pickled.
     return sum(array.nbytes for array in values.arrays().values())

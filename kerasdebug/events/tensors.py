@@ -6,6 +6,7 @@ import secrets
 import time
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +47,25 @@ class TensorStore:
         self._budget = Budget(max_bytes, _sizes(folder))
 
     def store(self, step: int, report: Report, places: dict[str, Any]) -> None:
-        """Store a check's values, and note in `places` where each layer's went, or why not."""
+        """Store a check's values, and note in `places` where each layer's went, or why not.
+
+        If getting one layer's values raises, the others are stored before that error is raised.
+        """
         selected = self._selection.pick(report.layers)
         places.update({str(layer.index): "failed" for layer in selected})
         examples: dict[int, LayerValues] = {}
         example_bytes = 0
+        first_error = None
         # Faults go first, so that they get what room there is.
         for layer in sorted(selected, key=lambda layer: layer.verdict not in FAULTS):
             index = layer.index
-            if (values := report.values(index)) is None:
-                places[str(index)] = "absent"
+            try:
+                values = storable_values(report, index)
+            except Exception as error:
+                first_error = first_error or error
+                continue
+            if isinstance(values, str):
+                places[str(index)] = values
                 continue
             if layer.verdict in FAULTS and layer.name not in self._faulted:
                 kept = values if self._budget.fits(_size(values)) else worst_example(values)
@@ -78,6 +88,8 @@ class TensorStore:
         for start in range(0, len(items), _LAYERS_PER_FILE):
             group = dict(items[start : start + _LAYERS_PER_FILE])
             places.update(self._save(f"step{step}-examples", group))
+        if first_error is not None:
+            raise first_error
 
     def _save(self, label: str, layers: Mapping[int, LayerValues]) -> dict[str, Any]:
         for name in self._budget.in_the_way(sum(map(_size, layers.values()))):
@@ -89,8 +101,6 @@ class TensorStore:
             for index, values in layers.items()
             for name, array in values.arrays().items()
         }
-        if any(array.dtype.hasobject for array in arrays.values()):
-            raise TypeError("Values must be arrays of numbers, since nothing is pickled.")
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             np.savez(path, **arrays)
@@ -105,6 +115,20 @@ class TensorStore:
             str(index): [path.name, values.example, int(values.channel_axis), len(values.inputs)]
             for index, values in layers.items()
         }
+
+
+def storable_values(report: Report, index: int) -> LayerValues | str:
+    """Return a layer's values, or the word under which a log notes why it has none.
+
+    Strings are arrays of Python objects, which would have to be pickled. They are left out.
+    """
+    if (values := report.values(index)) is None:
+        return "absent"
+    if values.reference.dtype.hasobject or values.target.dtype.hasobject:
+        return "not_numbers"
+    if any(array.dtype.hasobject for array in values.inputs):
+        return replace(values, inputs=())
+    return values
 
 
 def _sizes(folder: Path) -> dict[str, int]:
@@ -173,6 +197,8 @@ class StoredValues:
             return "Not stored, for lack of room. A larger max_bytes= would store these values."
         if place == "absent":
             return "Not stored: the check gave no values for this layer."
+        if place == "not_numbers":
+            return "Not stored: this layer's outputs are not numbers."
         if place == "failed":
             return "Not stored: writing the tensors failed during training."
         try:

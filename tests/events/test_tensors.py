@@ -96,11 +96,26 @@ def test_a_failure_to_store_tensors_raises_but_keeps_the_check(tmp_path):
     assert read.report(1).values(3).example is None
 
 
-def test_objects_are_never_pickled(tmp_path):
-    objects = LayerValues(np.array([print]), np.array([print]))
-    with pytest.raises(TypeError, match="pickled"):
-        write_log(tmp_path, {0: dataclasses.replace(FAULTY, values=lambda index: objects)})
-    assert stored_bytes(tmp_path) == 0
+def test_objects_are_never_pickled_and_the_other_layers_are_stored(tmp_path):
+    strings = np.array([b"a"] * 4, object)
+    odd = {
+        1: LayerValues(strings, strings),
+        3: dataclasses.replace(values(3), inputs=(strings,)),
+    }
+    write_log(tmp_path, {0: dataclasses.replace(FAULTY, values=lambda i: odd.get(i, values(i)))})
+    read = kd.read(tmp_path)[0].report(0)
+    assert [read.values(index) is not None for index in range(5)] == [1, 0, 1, 1, 1]
+    assert "not numbers" in read.why_no_values(1)
+    assert (read.values(3).example, read.values(3).inputs) == (None, ())
+
+
+def test_a_layer_whose_values_raise_does_not_cost_the_others_theirs(tmp_path):
+    known = {index: values(index) for index in (0, 2, 3, 4)}
+    with pytest.raises(KeyError):
+        write_log(tmp_path, {0: dataclasses.replace(FAULTY, values=known.__getitem__)})
+    read = kd.read(tmp_path)[0].report(0)
+    assert [read.values(index) is not None for index in range(5)] == [1, 0, 1, 1, 1]
+    assert "failed" in read.why_no_values(1)
 
 
 def flip_a_value(path):
