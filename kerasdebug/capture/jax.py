@@ -118,13 +118,16 @@ class Jax(Backend):
                 "'xla' would compile nothing, because jax_disable_jit is on. Switch it off, or "
                 "choose an 'eager' target."
             )
-        compiled = None
+        compiled: Any = None
+        compiled_for = None
 
         def run(tensors: list[Tensor]) -> list[Tensor]:
-            nonlocal compiled
-            if compiled is None:
+            nonlocal compiled, compiled_for
+            # Sparse tensors of one shape may still hold different numbers of values.
+            sizes = [getattr(tensor, "nse", None) for tensor in tensors]
+            if sizes != compiled_for:
                 # Ahead of time: jit compiles again when weights become committed to their device.
-                compiled = jax.jit(function).lower(tensors).compile()
+                compiled, compiled_for = jax.jit(function).lower(tensors).compile(), sizes
             return list(compiled(tensors))
 
         return run
