@@ -38,8 +38,15 @@ class WatchingCallback(Guarded, keras.callbacks.Callback):
         self.log_dir = log_dir
         self._schedule = schedule
         self._initial_step = whole_number(initial_step, "initial_step", least=0)
+        self._setting_names: list[str] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what a copy or a pickle holds: the settings, and nothing of an earlier `fit`."""
+        settings = {name: vars(self)[name] for name in self._setting_names or vars(self)}
+        return settings | vars(keras.callbacks.Callback())
 
     def on_train_begin(self, logs: Any = None) -> None:
+        self._setting_names = self._setting_names or list(vars(self))
         # Kept, because on JAX each use of `self.model` copies the whole state back.
         self._trainer = self.model
         self._engine = engine_of(load_backend(), self._trainer)

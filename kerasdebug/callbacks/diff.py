@@ -84,14 +84,15 @@ class DiffCallback(WatchingCallback):
         targets = list(target) if isinstance(target, list | tuple) else [target]
         if not targets:
             raise UsageError("target=[] names no target. Leave it out to check the training setup.")
-        self._targets = [Request.parse(each, "target") for each in targets]
-        if files := [request.file for request in self._targets if request.file]:
+        requests = [Request.parse(each, "target") for each in targets]
+        if files := [request.file for request in requests if request.file]:
             raise UsageError(
                 f"{files[0]} keeps the weights that it was exported with, so it can't follow the "
                 "training. Name its runtime, as in target='litert', or use kerasdebug.compare."
             )
+        load_backend()  # Raises for a backend that is not supported.
         self._recipe = Recipe(
-            load_backend(),
+            tuple(requests),
             Request.parse(reference, "reference"),
             Options.parse(layers, keep_float32, tolerance, gradients, max_memory),
             bool(training),
@@ -105,11 +106,14 @@ class DiffCallback(WatchingCallback):
         self._stop_on_fault = stop_on_fault
 
     def _shared_settings(self) -> Mapping[str, Any]:
-        return {"The number of targets": len(self._targets), "stop_on_fault": self._stop_on_fault}
+        return {
+            "The number of targets": len(self._recipe.targets),
+            "stop_on_fault": self._stop_on_fault,
+        }
 
     def _begin(self) -> None:
         team, model = self._team, self._trainer
-        self._sweeps = [Sweep(self._recipe, self._engine, model, x) for x in self._targets]
+        self._sweeps = [Sweep(self._recipe, self._engine, model, x) for x in self._recipe.targets]
         tracks = (sweep.tracks for sweep in self._sweeps)
         devices = [[*chain(*team.gather([*map(self._name, each)]))] for each in tracks]
         self._ledger = Ledger(self._folder, devices, self._tensors, self._max_bytes)
@@ -128,7 +132,7 @@ class DiffCallback(WatchingCallback):
         ready: list[Track] | None = None
         with self._guard("batch", f"Step {step} could not be checked"):
             if not self._has_trained:
-                entries.build_for_batch(self._recipe.backend, self._trainer, moment.batch)
+                entries.build_for_batch(load_backend(), self._trainer, moment.batch)
             state = self._engine.whole_state(moment.state)
             ready = self._hand_out_batch(moment) if self._data is None else self._tracks()
         if ready is None:
@@ -141,7 +145,7 @@ class DiffCallback(WatchingCallback):
 
     def _hand_out_batch(self, moment: Moment) -> list[Track]:
         """Give each device its share of the batch, and return those that got any example."""
-        whole = self._recipe.backend.copy_batch(self._engine.whole(moment.batch))
+        whole = load_backend().copy_batch(self._engine.whole(moment.batch))
         shares = self._engine.device_batches(whole, moment.batch, moment.shares)
         ready = []
         for track in self._tracks():

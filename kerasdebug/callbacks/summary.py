@@ -93,21 +93,22 @@ class SummaryCallback(WatchingCallback):
         self._images = whole_number(images or 0, "images", least=0) or 0
         self._loss_decay = checked_decay(loss_decay)
         self._replay_bytes = whole_number(replay_bytes, "replay_bytes", least=0)
-        self._backend = load_backend()
-        self._recorder = Recorder(None, self._loss_decay)
+        load_backend()  # Raises for a backend that is not supported.
 
     def _shared_settings(self) -> Mapping[str, Any]:
         logged = {"activations": self._activations, "gradients": self._gradients}
         return logged | {"losses": self._losses}
 
     def _begin(self) -> None:
+        self._backend = load_backend()
         if caveat := self._engine.caveat():
             self._warn(caveat)
         choose_slots = self._chosen_slots if self._activations else None
         self._dry_step: DrySteps | None = DrySteps(
             self._backend, self._engine, self._trainer, choose_slots, self._gradients
         )
-        self._recorder = Recorder(self._folder, self._loss_decay, self._recorder)
+        earlier = vars(self).get("_recorder")
+        self._recorder = Recorder(self._folder, self._loss_decay, earlier)
         self._tracker = LossTracker(
             self._backend, self._team, self._trainer, self._recorder.averages
         )

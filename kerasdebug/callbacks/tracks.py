@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kerasdebug.capture import entries
-from kerasdebug.capture.backend import Backend
+from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.capture.objective import objective_of_batch
 from kerasdebug.checker.checker import Checker
@@ -32,13 +32,17 @@ class Recipe:
         has_data: Whether the batch is the user's own.
     """
 
-    backend: Backend
+    targets: tuple[Request, ...]
     reference: Request
     options: Options
     training: bool
     max_examples: int | None
     is_bare: bool
     has_data: bool
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Recipe":
+        # A second model is never changed, and copying it would need every layer's config.
+        return self
 
 
 class Track:
@@ -64,9 +68,9 @@ class Track:
         self.failures_in_a_row = 0
         self.is_substitute = False
         self._recipe, self._engine, self._model = recipe, engine, model
-        defaults = training_defaults(recipe.backend, model)
+        defaults = training_defaults(load_backend(), model)
         defaults = replace(defaults, device=device or defaults.device)
-        self._places = places_of(recipe.backend, recipe.reference, target, defaults, model)
+        self._places = places_of(load_backend(), recipe.reference, target, defaults, model)
         self._training, self._gradients = recipe.options.modes(
             recipe.training, not target.is_runtime
         )
@@ -92,7 +96,7 @@ class Track:
         return report
 
     def _check(self, state: Mapping[int, Tensor], batch: Any) -> Report:
-        recipe, backend, model = self._recipe, self._recipe.backend, self._model
+        recipe, backend, model = self._recipe, load_backend(), self._model
         subject = entries.subject_of_batch(backend, model, batch, self._training, state)
         if recipe.reference.model is not None:
             subject = transplant(backend, subject, recipe.reference.model, True)
@@ -125,7 +129,7 @@ class Sweep:
         track = functools.partial(Track, recipe, engine, model, target)
         is_open = not (target.words.device or target.words.backend or target.is_runtime)
         # TensorFlow lets a strategy name devices that aren't there.
-        exist = set(engine.devices) <= set(recipe.backend.devices())
+        exist = set(engine.devices) <= set(load_backend().devices())
         devices = engine.devices if is_open and exist and len(engine.devices) > 1 else []
         self.tracks = [x for x in map(track, devices) if not x.is_the_reference] or [track()]
         self._everywhere: set[str] = set()

@@ -1,23 +1,31 @@
 """The result of one check."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from kerasdebug.diff import render
 from kerasdebug.diff.export import Export
 from kerasdebug.diff.judging.causes import RAISES
-from kerasdebug.diff.judging.culprit import find_culprit
+from kerasdebug.diff.judging.culprit import faults_in_step_order, find_culprit
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
 from kerasdebug.errors import KerasDebugWarning
+
+_NO_VALUES = "The check gave no values for this layer."
+_PICKLED_BYTES = 64 * 10**6
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """How each layer on the target compares with the reference, for one batch.
+
+    A report can be copied and pickled. A pickle holds the values of its faults and then of its
+    first layers, until these pass 64 MB.
 
     Attributes:
         layers: Every row, in the order in which the calls finish.
@@ -35,9 +43,7 @@ class Report:
     target: Side
     output: Metrics
     values: Callable[[int], LayerValues | None] = field(default=lambda index: None, compare=False)
-    why_no_values: Callable[[int], str] = field(
-        default=lambda index: "The check gave no values for this layer.", compare=False
-    )
+    why_no_values: Callable[[int], str] = field(default=lambda index: _NO_VALUES, compare=False)
     note: str = ""
 
     @property
@@ -108,6 +114,17 @@ class Report:
             warnings.warn(note, KerasDebugWarning, stacklevel=2)
         return written
 
+    def __copy__(self) -> "Report":
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Report":
+        # The values are never changed, and may take gigabytes, so the copy shares them.
+        return replace(self, layers=copy.deepcopy(self.layers, memo))
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = _PickledValues(self.layers, self.values, self.why_no_values)
+        return vars(self) | {"values": kept.get, "why_no_values": kept.why_missing}
+
     def __bool__(self) -> bool:
         raise TypeError("A Report is neither true nor false. Use report.ok or report.assert_ok().")
 
@@ -116,3 +133,31 @@ class Report:
 
     def _repr_html_(self) -> str:
         return render.as_html(self)
+
+
+class _PickledValues:
+    """Holds the arrays that go into a report's pickle, which can't hold its model or its files."""
+
+    def __init__(
+        self,
+        rows: list[LayerDiff],
+        values: Callable[[int], LayerValues | None],
+        why_no_values: Callable[[int], str],
+    ) -> None:
+        self._values: dict[int, LayerValues] = {}
+        self._reasons: dict[int, str] = {}
+        size = 0
+        for index in dict.fromkeys(row.index for row in (*faults_in_step_order(rows), *rows)):
+            if size > _PICKLED_BYTES:
+                self._reasons[index] = "These values were too large to be pickled with the report."
+            elif (found := values(index)) is None:
+                self._reasons[index] = why_no_values(index)
+            else:
+                self._values[index] = found
+                size += sum(array.nbytes for array in found.arrays().values())
+
+    def get(self, index: int) -> LayerValues | None:
+        return self._values.get(index)
+
+    def why_missing(self, index: int) -> str:
+        return self._reasons.get(index, _NO_VALUES)
