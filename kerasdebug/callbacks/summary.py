@@ -258,6 +258,10 @@ class SummaryCallback(WatchingCallback):
         weights = [x for x in self._chosen_weights() if id(x.variable) in whole.gradients]
         pairs = ((f"{x.tag}/gradients", whole.gradients[id(x.variable)]) for x in weights)
         self._recorder.histograms(pairs, step)
+        if has_custom_step(self._trainer) and (
+            untrained := models.untrained_on_purpose(self._trainer, whole.calls, whole.gradients)
+        ):
+            self._recorder.measures({"untrained": {x.tag: 1 for x in untrained}}, step)
 
     def _log_images(self, step: int, batch: Any) -> None:
         x = batch[0] if isinstance(batch, tuple | list) else batch

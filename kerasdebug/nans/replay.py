@@ -17,6 +17,7 @@ from kerasdebug.nans.data import mended
 from kerasdebug.nans.origin import Origin, bad_weight
 from kerasdebug.nans.scene import Scene
 from kerasdebug.nans.tape import Tape, value_of
+from kerasdebug.summaries.models import optimizers_of
 from kerasdebug.summaries.tensors import as_array
 
 # Keras starts at 2^15 and halves at each overflow. What overflows down here is no matter of scale.
@@ -132,7 +133,7 @@ class Replay:
 
     def _starting_values(self) -> Mapping[int, Any]:
         values = self._tape.checkpoint
-        for optimizer in self._tape.optimizers() if values and self._backend.is_stateful else ():
+        for optimizer in optimizers_of(self._model) if values and self._backend.is_stateful else ():
             # The first step may have built it. A twin knows what its slots started from.
             if any(id(v) not in values for v in optimizer.variables):
                 twin = type(optimizer).from_config(optimizer.get_config())

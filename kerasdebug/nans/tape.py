@@ -11,9 +11,9 @@ import keras
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.capture.backend import Backend, held_by
+from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Tensor
-from kerasdebug.capture.subject import layers_of
+from kerasdebug.summaries.models import optimizers_of
 from kerasdebug.summaries.tensors import as_array
 
 _LEAST_BYTES = 12 * 10**6
@@ -136,13 +136,13 @@ class Tape:
             self._infinite = {id(v) for v in bad if not v.trainable}
         return [v for v in bad if id(v) not in self._infinite or np.isnan(value_of(v, state)).any()]
 
-    def optimizers(self) -> list[Any]:
-        held = held_by(layers_of(self._model), (keras.optimizers.Optimizer,))
-        return list({id(x): x for x in (self._model.optimizer, *held) if x is not None}.values())
-
     def variables(self) -> list[Any]:
         """All that a step may read or change."""
-        slots = (v for optimizer in self.optimizers() for v in getattr(optimizer, "variables", ()))
+        slots = (
+            v
+            for optimizer in optimizers_of(self._model)
+            for v in getattr(optimizer, "variables", ())
+        )
         found = (*self._backend.variables_of(self._model), *slots)
         return list({id(v): v for v in found if "string" not in v.dtype}.values())
 

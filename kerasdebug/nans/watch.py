@@ -18,6 +18,7 @@ from kerasdebug.nans.origin import Origin, bad_weight
 from kerasdebug.nans.replay import LEAST_LOSS_SCALE, Replay, Verdict, peak_of
 from kerasdebug.nans.tape import Kept, Tape, value_of
 from kerasdebug.stats.findings import Finding
+from kerasdebug.summaries.models import optimizers_of
 
 _BLOWN_UP = 1e3
 # A loss that grows so many times in a replay without the outlier has another cause.
@@ -86,7 +87,7 @@ class NanWatch:
                 self.suspect("input")
 
     def check_scale(self, state: Mapping[int, Tensor]) -> None:
-        for optimizer in self.tape.optimizers():
+        for optimizer in optimizers_of(self._model):
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) and optimizer.built:
                 scale = float(value_of(optimizer.dynamic_scale, state))
                 if scale < self._least_scale:
@@ -96,7 +97,7 @@ class NanWatch:
 
     def note_rates(self, state: Mapping[int, Tensor]) -> None:
         """Keep the learning rates with the next step, since a callback may have set them."""
-        variables = (v for x in self.tape.optimizers() for v in getattr(x, "variables", ()))
+        variables = (v for x in optimizers_of(self._model) for v in getattr(x, "variables", ()))
         rates = (v for v in variables if v.name == "learning_rate")
         self._rates = {id(v): np.array(value_of(v, state)) for v in rates}
 

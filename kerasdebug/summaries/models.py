@@ -5,10 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kerasdebug.capture.backend import dtype_of, is_dense_float, load_backend
-from kerasdebug.capture.calls import Call, Slot, Tensor
+import keras
+
+from kerasdebug.capture.backend import dtype_of, held_by, is_dense_float, load_backend
+from kerasdebug.capture.calls import ROOT, Call, Slot, Tensor
 from kerasdebug.capture.entries import build_for_input, subject_of_input
+from kerasdebug.capture.subject import layers_of
 from kerasdebug.checker.sides import run_reference
+from kerasdebug.internals.keras import optimized_variables
 from kerasdebug.summaries.recorder import Recorder
 from kerasdebug.summaries.roles import raw_inputs, units_of
 from kerasdebug.summaries.tally import Tally, tallies_of
@@ -49,6 +53,35 @@ def weights_of(model: Any, among: Sequence[Any] | None = None) -> list[Weight]:
 
     visit(model, "")
     return found
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """Return the compiled optimizer, and those that the model or its layers hold, as a GAN does."""
+    held = held_by(layers_of(model), (keras.optimizers.Optimizer,))
+    return list({id(x): x for x in (model.optimizer, *held) if x is not None}.values())
+
+
+def untrained_on_purpose(
+    model: Any, calls: Mapping[str, Call], gradients: Mapping[int, Tensor]
+) -> list[Weight]:
+    """Return the weights of each network that a custom `train_step` only uses, such as a teacher.
+
+    Such a network gets no gradient at all. Either it is called with `training=False`, or it is
+    called without that argument and the optimizers were built without it.
+    """
+    training = {
+        id(call.operation): call.arguments.nest[1].get("training")
+        for call in calls.values()
+        if call.parent in (None, ROOT)
+    }
+    optimized = {id(v) for each in optimizers_of(model) for v in optimized_variables(each)}
+    untrained = []
+    for network in model.layers:
+        ids, mode = set(map(id, network.trainable_weights)), training.get(id(network))
+        is_left_out = mode is None and bool(optimized) and ids.isdisjoint(optimized)
+        if ids.isdisjoint(gradients) and (mode is False or is_left_out):
+            untrained += network.trainable_weights
+    return weights_of(model, untrained)
 
 
 def logged_rows(calls: Mapping[str, Call]) -> set[str]:

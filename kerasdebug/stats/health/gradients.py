@@ -63,7 +63,8 @@ def no_gradient(now: Snapshot, past: History) -> Signs | None:
     if not _has_gradients(now):
         return None
     weights, before = now.weights, past.previous.others if past.previous else {}
-    tags = {**weights, **now.gradients}
+    untrained = now.measure("untrained")
+    tags = {tag: x for tag, x in {**weights, **now.gradients}.items() if tag not in untrained}
     silent = [tag for tag, x in tags.items() if x.size and now.gradients.get(tag, _ZERO).is_zero]
     # A loss that is met in full has no gradient, and a warm-up may not have woken a zero layer.
     is_met = now.loss == 0 or past.has_learned(now)
