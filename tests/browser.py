@@ -22,7 +22,7 @@ from typing import Any
 from playwright.sync_api import Browser, FrameLocator, Page, expect, sync_playwright
 
 LOADERS = ("rust", "python")
-TIMEOUT_SECS = 90
+TIMEOUT_SECS = 600  # Only a guard against a hang.
 _NOT_LOOPBACK = re.compile(r"^https?://(?!(127\.0\.0\.1|localhost)[:/])")
 # TensorBoard imports TensorFlow if it can, which takes seconds and changes nothing that we use.
 _WITHOUT_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; "

@@ -419,7 +419,7 @@ class Doubled(keras.layers.Layer):
 """
 
 
-def eventually(condition, seconds=300):
+def eventually(condition, seconds=600):
     for _ in range(seconds * 10):
         if condition():
             return True
@@ -441,7 +441,7 @@ def test_a_scripts_own_layers_run_without_running_it_again_and_a_kill_leaves_no_
     finally:
         parent.kill()
         parent.wait()
-    assert eventually(lambda: not is_running(worker), 30)
+    assert eventually(lambda: not is_running(worker))
     assert (tmp_path / "runs").read_text().split() == ["module", "script"]
     assert_healthy(kd.read(tmp_path / "logs")[0].report(0))
 

@@ -173,8 +173,11 @@ def test_a_long_sum_in_bfloat16_is_told_from_other_causes():
     exact = upstream.sum(axis=0, dtype="float64")
     is_off = np.linalg.norm(tape.gradient(total, dense.bias) - exact) > 0.1 * np.linalg.norm(exact)
     report = kd.compare(model, x, "eager", gradients=True)
-    assert faults(report) == [("planted", "backward", "precision")] * bool(is_off)
-    assert not is_off or "too coarse for a sum of 32,768 terms" in report.culprit.cause
+    if not is_off:
+        assert not report.faults
+        pytest.skip("this processor adds up bfloat16 gradients exactly enough")
+    assert faults(report) == [("planted", "backward", "precision")]
+    assert "too coarse for a sum of 32,768 terms" in report.culprit.cause
 
 
 @only_on("tensorflow")

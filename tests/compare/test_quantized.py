@@ -175,7 +175,10 @@ def test_a_sigmoid_whose_logits_an_earlier_fault_pushes_out_of_range_is_not_accu
     head = layers.Dense(1, "sigmoid", kernel_initializer=keras.initializers.Constant(-0.1))
     model = keras.Model(ids, [head(hot), hot])
     report = kd.compare(model, np.arange(32, dtype="int32") % 6, "litert:int8")
-    assert names(report.faults) == ([] if report.output_error < 0.05 else ["hot"])
+    if report.output_error < 0.05:
+        assert not report.faults
+        pytest.skip("this LiteRT's int8 one-hot is right, so there is no earlier fault")
+    assert names(report.faults) == ["hot"]
 
 
 @only_on("tensorflow")

@@ -145,11 +145,13 @@ def test_a_nan_that_xla_loses_in_a_maximum_is_found():
     x[2, 1, 3] = np.nan
     model = chain(x, layers.Dense(8), layers.GlobalMaxPooling1D(name="culprit"), layers.Dense(2))
     eager, compiled = model(x), tf.function(model, jit_compile=True)(x)
-    differs = not np.array_equal(np.isnan(eager), np.isnan(compiled))  # It depends on the CPU.
+    differs = not np.array_equal(np.isnan(eager), np.isnan(compiled))
     report = kd.compare(model, x, "xla")
-    found = [(fault.name, fault.verdict) for fault in report.faults]
-    assert found == ([("culprit", "nonfinite")] if differs else [])
     assert np.isinf(report.output_error) == differs
+    if not differs:
+        assert not report.faults
+        pytest.skip("this processor passes a NaN through a maximum alike on both sides")
+    assert [(fault.name, fault.verdict) for fault in report.faults] == [("culprit", "nonfinite")]
 
 
 def test_a_fault_that_shows_only_in_training_mode_is_found():

@@ -6,13 +6,12 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 
 ROOT = Path(__file__).parent.parent.parent
-TIMEOUT = 500
+TIMEOUT = 1800  # Only a guard against a hang.
 
 # The last batch has three examples, which leaves the fourth replica none.
 X = np.random.default_rng(0).standard_normal((19, 6)).astype("float32")
@@ -95,7 +94,7 @@ def started(engine, folder, scenes, devices):
 
 
 def run(engine, folder, scenes, devices):
+    """Run a job until each of its processes has ended by itself."""
     with started(engine, folder, scenes, devices) as processes:
         for process in processes:
             process.wait(TIMEOUT)
-    (folder / "exit").write_text(str(time.time()))

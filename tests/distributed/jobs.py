@@ -10,10 +10,11 @@ import json
 import os
 import signal
 import sys
-import time
 import traceback
+import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -21,7 +22,7 @@ from keras import layers
 
 import kerasdebug as kd
 from kerasdebug.distributed import team
-from tests.distributed.cluster import RATE, X, Y
+from tests.distributed.cluster import RATE, TIMEOUT, X, Y
 
 ENGINE, DEVICES, FOLDER, *SCENES = sys.argv[1:]
 WORKER = json.loads(os.environ["TF_CONFIG"])["task"]["index"] if ENGINE == "workers" else 0
@@ -207,13 +208,16 @@ def by_time(logs):
             raise RuntimeError("planted")
         return True
 
+    steps = []
+    clock = types.SimpleNamespace(monotonic=lambda: len(steps) / 16)
     callbacks = [
         kd.SummaryCallback(logs / "timed", every_secs=1e-3 if WORKER else 0.3),
         kd.SummaryCallback(logs / "failing", every_steps=1, layers=fails_on_last, weights=False),
-        at_each_step(lambda step: time.sleep(0.05)),
+        at_each_step(steps.append),
     ]
     model = make(dense(2, "a"))
-    return {"epochs": len(fit(model, callbacks, epochs=4).epoch)}
+    with mock.patch("kerasdebug.callbacks.base.time", clock):
+        return {"epochs": len(fit(model, callbacks, epochs=4).epoch)}
 
 
 def bad_arguments(logs):
@@ -244,9 +248,12 @@ def bad_arguments(logs):
     return {"errors": errors, "epochs": len(fit(model, []).epoch)}
 
 
+BEGUN = []
+
+
 def die(step):
+    BEGUN.append(step)
     if IS_LAST and step == 4:
-        Path(FOLDER, "death").write_text(str(time.time()))
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -385,9 +392,10 @@ def play(scene):
             result["error"] = f"{type(error).__name__}: {error}"
     lines = [line for line in said.getvalue().splitlines() if line.startswith("kerasdebug")]
     ours = [str(x.message) for x in caught if x.category is kd.KerasDebugWarning]
-    result |= {"said": lines, "warnings": ours, "ended": time.time(), "cpu": time.process_time()}
+    result |= {"said": lines, "warnings": ours, "steps begun": len(BEGUN)}
     name.with_suffix(".json").write_text(json.dumps(result))
 
 
+team.ROLL_CALL_SECS = TIMEOUT
 for each in SCENES:
     play(each)

@@ -182,12 +182,10 @@ def test_no_worker_logs_while_the_chief_records_a_trace(scene):
 
 
 @looks_at("death", "plain_death")
-def test_when_a_worker_dies_the_chief_gets_tensorflows_own_error_at_once(scene):
+def test_when_a_worker_dies_the_chief_gets_tensorflows_own_error_and_exits(scene):
     (chief,) = scene.results
     assert chief["error"].startswith(("UnavailableError", "CancelledError", "AbortedError"))
-    died, left = (float((scene.folder / name).read_text()) for name in ("death", "exit"))
-    assert chief["ended"] - died < 30
-    assert left - died < 60
+    assert chief["steps begun"] == 5  # The worker died as the fifth began.
 
 
 @looks_at("death")

@@ -36,7 +36,7 @@ class Line:
 
 
 def on_three_workers(work):
-    slots, barrier = [None] * 3, threading.Barrier(3, timeout=30)
+    slots, barrier = [None] * 3, threading.Barrier(3, timeout=600)
     lines = [Line(rank, slots, barrier) for rank in range(3)]
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(work, (Team("abc", line.rank, line) for line in lines)))

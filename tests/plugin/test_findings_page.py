@@ -41,7 +41,7 @@ def test_summaries_alone_activate_the_tab_even_if_they_come_later(loader, tmp_pa
     with tensorboard("--logdir", tmp_path, loader=loader) as server:
         assert not is_active()
         write_summaries(tmp_path, [0])
-        assert any(is_active() for _ in range(10))
+        assert any(is_active() for _ in range(600))  # Each call searches for up to a second.
 
 
 def test_a_finding_leads_to_its_layer_its_step_and_its_statistic(visit, logs):

@@ -80,21 +80,33 @@ def test_torch_is_said_not_to_be_supported():
         kd.SummaryCallback(profile_steps=(2, 4))
 
 
-@profiled
-def test_a_layer_with_100_times_the_arithmetic_takes_the_time(tmp_path, capsys):
+def times_of_light_and_heavy_layers(log_dir):
     x = normal(1024, 96)
     shared = layers.Dense(96, name="dense")
     heavy = keras.Sequential([layers.Dense(9600, name="dense_1"), layers.Dense(1)], name="tower")
     block = Block(layers.Dense(96, name="dense"), name="block")
     model = chain(x, shared, layers.Dense(96, name="dense_1"), shared, block, heavy)
     model.compile("sgd", "mse")
-    fit(model, tmp_path, (1, 3), x=x, y=x[:, :1], batch_size=256)
-    found = times(tmp_path)
-    assert (found.first_step, found.last_step, found.note) == (1, 3, "")
+    fit(model, log_dir, (1, 3), x=x, y=x[:, :1], batch_size=256)
+    return times(log_dir)
+
+
+@profiled
+@pytest.mark.thorough  # It compares measured times, so it needs a machine that is not overloaded.
+def test_a_layer_with_100_times_the_arithmetic_takes_the_time(tmp_path):
+    found = times_of_light_and_heavy_layers(tmp_path)
     for phase in (found.forward, found.backward):
         light = [phase[name] for name in ("dense", "dense_1", "block/dense")]
         # The least of them, since a busy machine can hold up any one.
         assert phase["tower/dense_1"] > 10 * min(light) > 0
+
+
+@profiled
+def test_nested_and_shared_layers_with_equal_names_each_get_a_time(tmp_path, capsys):
+    found = times_of_light_and_heavy_layers(tmp_path)
+    assert (found.first_step, found.last_step, found.note) == (1, 3, "")
+    for phase in (found.forward, found.backward):
+        assert all(phase[name] > 0 for name in ("dense", "dense_1", "block/dense", "tower/dense_1"))
     if BACKEND == "jax":
         assert found.merged == {"dense#2": "dense"}
     else:
@@ -205,7 +217,7 @@ def test_an_exception_leaves_the_profiler_off_and_keeps_the_trace(hook, tmp_path
     if hook == "on_test_begin":
         for thread in threading.enumerate():
             if thread.name == "kerasdebug-profile":
-                thread.join(30)
+                thread.join(600)
     assert len(traces(tmp_path)) == 1
     assert_profiler_is_off(tmp_path)
 

@@ -4,7 +4,7 @@ import itertools
 import fsspec
 import pytest
 
-from kerasdebug.events.remote import spool
+from kerasdebug.events.remote import backlog, spool
 
 _buckets = itertools.count()
 
@@ -25,8 +25,12 @@ def bucket_files(s3):
 
 
 @pytest.fixture(autouse=True)
-def url(s3, bucket_files):
+def url(s3, bucket_files, monkeypatch):
     """A log directory in an empty bucket."""
+    # A busy machine must not look like a store that is slow.
+    monkeypatch.setenv("KERASDEBUG_UPLOAD_WAIT_SECS", "600")
+    monkeypatch.setattr(backlog, "STUCK_SECS", 600)
+    monkeypatch.setattr(spool, "FILE_SECS", 600)
     bucket = f"bucket-{next(_buckets)}"
     bucket_files.mkdir(bucket)
     s3.received = s3.sent = 0

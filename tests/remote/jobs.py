@@ -23,7 +23,7 @@ def run_job(url, reports, **options):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + 600  # Only a guard against a hang.
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)

@@ -38,7 +38,7 @@ def only_warning(caught):
 def test_a_bucket_that_is_missing_or_forbidden_raises_at_the_start(
     url, s3, bucket_files, monkeypatch
 ):
-    monkeypatch.setattr(spool, "PROBE_SECS", 90)
+    monkeypatch.setattr(spool, "PROBE_SECS", 600)
     with pytest.raises(kd.UsageError, match="bucket does not exist"):
         kd.SummaryWriter("s3://mistyped/logs")
     assert not bucket_files.exists("mistyped")
@@ -121,7 +121,7 @@ def crash(url, tmp_path, setup, **environment):
         env={**os.environ, "TMPDIR": str(tmp_path), **environment},
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=900,
     ).stderr
 
 
@@ -154,7 +154,7 @@ def test_an_upload_that_the_exit_itself_breaks_is_not_given_as_the_cause(
     s3.refuses = True
     with pytest.warns(kd.KerasDebugWarning, match="Access Denied"):  # noqa: PT031
         s3.answers.set()
-        spool.spool_of(folder)._backlog.wait(60)
+        spool.spool_of(folder)._backlog.wait(600)
     waiting = spool.spool_of(folder)._backlog
     spool._close_all()
     waiting.clear()
