@@ -20,7 +20,7 @@ import tensorflow as tf
 
 import kerasdebug as kd
 from examples.cifar10 import SIDE, build_model
-from kerasdebug.callbacks.tap import Tap
+from kerasdebug.callbacks.dispatcher import StepDispatcher
 from kerasdebug.stats.summarize import summarize
 
 IS_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -129,11 +129,13 @@ def quiet_step_cost(logs: str) -> float:
             spent.append(0.0)
 
     # The tap's time, less that of the step which it wraps.
-    model, callback, wrap = build_model(), Timed(logs), Tap._wrap
+    model, callback, wrap = build_model(), Timed(logs), StepDispatcher._wrap
     model.make_train_function()
     model.train_function = timed(model.train_function, -1)
     callback.on_train_batch_end = timed(callback.on_train_batch_end)
-    with mock.patch.object(Tap, "_wrap", lambda tap, run, *rest: wrap(tap, timed(run), *rest)):
+    with mock.patch.object(
+        StepDispatcher, "_wrap", lambda tap, run, *rest: wrap(tap, timed(run), *rest)
+    ):
         step_times(model, 40, callback)
     return statistics.mean(spent[1:])
 

@@ -11,11 +11,11 @@ import keras
 
 from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks import terminal
-from kerasdebug.callbacks.agreement import Agreement
-from kerasdebug.callbacks.guard import Guarded
-from kerasdebug.callbacks.replicas import DriftWatch
+from kerasdebug.callbacks.dispatcher import StepDispatcher, UpcomingStep
+from kerasdebug.callbacks.guard import FailureGuard
+from kerasdebug.callbacks.replicas import DriftDetector
 from kerasdebug.callbacks.schedule import Schedule
-from kerasdebug.callbacks.tap import Moment, Tap
+from kerasdebug.callbacks.shared_schedule import SharedSchedule
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.checker.sides import ReferenceFailed
@@ -26,7 +26,7 @@ from kerasdebug.events.folders import prepare_log_dir
 from kerasdebug.events.remote.spool import finish_uploads
 
 
-class WatchingCallback(Guarded, keras.callbacks.Callback):
+class WatchingCallback(FailureGuard, keras.callbacks.Callback):
     """A callback that looks at the steps that are due."""
 
     def __init__(
@@ -47,7 +47,7 @@ class WatchingCallback(Guarded, keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._setting_names = self._setting_names or list(vars(self))
-        # Kept, because on JAX each use of `self.model` copies the whole state back.
+        # SavedCall, because on JAX each use of `self.model` copies the whole state back.
         self._trainer = self.model
         self._engine = engine_of(load_backend(), self._trainer)
         self._team = team = self._engine.team
@@ -61,8 +61,8 @@ class WatchingCallback(Guarded, keras.callbacks.Callback):
             self._folder = prepare_log_dir(self.log_dir) if team.is_chief else None
             self._begin()
         self._schedule.reset()
-        self._tap = Tap.join(self._trainer, _Observer(self), self.params or {})
-        self._drift = DriftWatch.of(self._tap)
+        self._tap = StepDispatcher.join(self._trainer, _CallbackObserver(self), self.params or {})
+        self._drift = DriftDetector.of(self._tap)
         self._drift.keep_in(self._folder)
 
     def _shared_settings(self) -> Mapping[str, Any]:
@@ -73,7 +73,7 @@ class WatchingCallback(Guarded, keras.callbacks.Callback):
         """Reset the state of one `fit`, and check what can be checked without a batch."""
         raise NotImplementedError
 
-    def _look(self, step: int, moment: Moment) -> None:
+    def _look(self, step: int, moment: UpcomingStep) -> None:
         raise NotImplementedError
 
     def _finish(self, step: int) -> None:
@@ -113,12 +113,12 @@ class WatchingCallback(Guarded, keras.callbacks.Callback):
         return not self._has_trained and not isinstance(error, ReferenceFailed)
 
 
-class _Observer:
+class _CallbackObserver:
     """A callback as the tap sees it."""
 
     def __init__(self, callback: WatchingCallback) -> None:
         self._callback = callback
-        self._agreement = Agreement(callback._schedule, callback._team)
+        self._agreement = SharedSchedule(callback._schedule, callback._team)
 
     def is_due(self, trained: int, is_held: bool) -> bool:
         callback = self._callback
@@ -130,7 +130,7 @@ class _Observer:
                 return self._agreement.is_due(trained, step, time.monotonic(), is_held)
         return False
 
-    def before_step(self, moment: Moment) -> None:
+    def before_step(self, moment: UpcomingStep) -> None:
         callback, start = self._callback, time.monotonic()
         if callback._origin is None:
             callback._origin = moment.origin

@@ -8,18 +8,18 @@ from typing import Any
 
 from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks.base import WatchingCallback
-from kerasdebug.callbacks.ledger import Ledger, warnings_of
+from kerasdebug.callbacks.check_log import CheckLog, warnings_of
+from kerasdebug.callbacks.dispatcher import UpcomingStep
 from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
-from kerasdebug.callbacks.tap import Moment
-from kerasdebug.callbacks.tracks import Recipe, Sweep, Track
+from kerasdebug.callbacks.target_checker import CheckSettings, DeviceChecker, TargetChecker
 from kerasdebug.capture import entries
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.checker.options import LayerChoice, Options
 from kerasdebug.diff.selection import IndexSelection
-from kerasdebug.distributed import parcels
+from kerasdebug.distributed import check_results
+from kerasdebug.distributed.check_results import CheckResult, ValuePacker
 from kerasdebug.distributed.engine import examples_in
-from kerasdebug.distributed.parcels import Packer, Parcel
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.targets.request import Request
 
@@ -91,7 +91,7 @@ class DiffCallback(WatchingCallback):
                 "training. Name its runtime, as in target='litert', or use kerasdebug.compare."
             )
         load_backend()  # Raises for a backend that is not supported.
-        self._recipe = Recipe(
+        self._recipe = CheckSettings(
             tuple(requests),
             Request.parse(reference, "reference"),
             Options.parse(layers, keep_float32, tolerance, gradients, max_memory),
@@ -113,23 +113,25 @@ class DiffCallback(WatchingCallback):
 
     def _begin(self) -> None:
         team, model = self._team, self._trainer
-        self._sweeps = [Sweep(self._recipe, self._engine, model, x) for x in self._recipe.targets]
+        self._sweeps = [
+            TargetChecker(self._recipe, self._engine, model, x) for x in self._recipe.targets
+        ]
         tracks = (sweep.tracks for sweep in self._sweeps)
         devices = [[*chain(*team.gather([*map(self._name, each)]))] for each in tracks]
-        self._ledger = Ledger(self._folder, devices, self._tensors, self._max_bytes)
+        self._ledger = CheckLog(self._folder, devices, self._tensors, self._max_bytes)
         for track in self._tracks() if self._data is not None else ():
             track.batch = entries.as_batch(model, self._data)
         # The chief stores its own values straight away.
-        self._packer = Packer(IndexSelection.parse(None) if team.is_chief else self._tensors)
+        self._packer = ValuePacker(IndexSelection.parse(None) if team.is_chief else self._tensors)
 
-    def _tracks(self) -> list[Track]:
+    def _tracks(self) -> list[DeviceChecker]:
         return [track for sweep in self._sweeps for track in sweep.tracks]
 
-    def _name(self, track: Track) -> str:
+    def _name(self, track: DeviceChecker) -> str:
         return self._team.name_device(track.place, self._team.rank)
 
-    def _look(self, step: int, moment: Moment) -> None:
-        ready: list[Track] | None = None
+    def _look(self, step: int, moment: UpcomingStep) -> None:
+        ready: list[DeviceChecker] | None = None
         with self._guard("batch", f"Step {step} could not be checked"):
             if not self._has_trained:
                 entries.build_for_batch(load_backend(), self._trainer, moment.batch)
@@ -138,12 +140,12 @@ class DiffCallback(WatchingCallback):
         if ready is None:
             # The guard has warned. These count as failed checks, and nothing is stored.
             sweeps = enumerate(self._sweeps)
-            checks = [Parcel(at, self._name(x)) for at, sweep in sweeps for x in sweep.tracks]
+            checks = [CheckResult(at, self._name(x)) for at, sweep in sweeps for x in sweep.tracks]
         else:
             checks = self._check_own(step, state, ready, closing=False)
         self._share_and_print(step, checks, closing=False)
 
-    def _hand_out_batch(self, moment: Moment) -> list[Track]:
+    def _hand_out_batch(self, moment: UpcomingStep) -> list[DeviceChecker]:
         """Give each device its share of the batch, and return those that got any example."""
         whole = load_backend().copy_batch(self._engine.whole(moment.batch))
         shares = self._engine.device_batches(whole, moment.batch, moment.shares)
@@ -166,10 +168,10 @@ class DiffCallback(WatchingCallback):
             self._say(story.summary())
         self._sweeps = []
 
-    def _share_and_print(self, step: int, checks: list[Parcel], closing: bool) -> None:
+    def _share_and_print(self, step: int, checks: list[CheckResult], closing: bool) -> None:
         is_faulty = any(check.is_faulty for check in checks)
         with self._together("team", f"The other workers' checks at step {step} are missing"):
-            others = self._team.gather(checks, *parcels.KINDS)
+            others = self._team.gather(checks, *check_results.KINDS)
             del others[self._team.rank]
             for check in chain(*others):
                 self._store(check.unpacked(), step, closing)
@@ -188,10 +190,10 @@ class DiffCallback(WatchingCallback):
                 self._trainer.stop_training |= any(self._team.gather(is_faulty))
 
     def _check_own(
-        self, step: int, state: Mapping[int, Tensor], ready: list[Track], closing: bool
-    ) -> list[Parcel]:
+        self, step: int, state: Mapping[int, Tensor], ready: list[DeviceChecker], closing: bool
+    ) -> list[CheckResult]:
         """Device by device, so that only one share's activations are held."""
-        done: list[Parcel] = []
+        done: list[CheckResult] = []
         self._packer.start_step()
         for tracks in zip_longest(*(sweep.tracks for sweep in self._sweeps)):
             checks = [
@@ -207,7 +209,9 @@ class DiffCallback(WatchingCallback):
                 done.append(self._packer.pack(checks.pop(0)))
         return done
 
-    def _check(self, target: int, track: Track, step: int, state: Mapping[int, Tensor]) -> Parcel:
+    def _check(
+        self, target: int, track: DeviceChecker, step: int, state: Mapping[int, Tensor]
+    ) -> CheckResult:
         name = self._name(track)
         where = f" on {name}" if len(self._ledger.stories[target].devices) > 1 else ""
         what, failure = f"The check at step {step} failed{where}", ""
@@ -223,10 +227,10 @@ class DiffCallback(WatchingCallback):
                 parts = (self._team.names[self._team.rank], report.target.detail)
                 side = replace(report.target, detail=", ".join(filter(None, parts)))
                 report = replace(report, target=side)
-            return Parcel(target, name, report, shortfall=track.fitting.shortfall)
-        return Parcel(target, name, failure=failure)
+            return CheckResult(target, name, report, shortfall=track.fitting.shortfall)
+        return CheckResult(target, name, failure=failure)
 
-    def _store(self, check: Parcel, step: int, closing: bool) -> None:
+    def _store(self, check: CheckResult, step: int, closing: bool) -> None:
         what = f"The check at step {step} could not be stored in {self._folder}"
         with self._guard("store", what):
             self._ledger.store(check, step, closing)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 
 
-class Guarded:
+class FailureGuard:
     """Gives one warning for each topic. `_warned` must be emptied when a run begins."""
 
     _warned: set[str]

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 
 from kerasdebug.arguments import whole_number
+from kerasdebug.callbacks.dispatcher import FinishedStep
 from kerasdebug.callbacks.fit_exit import if_fit_raises
-from kerasdebug.callbacks.tap import Outcome
 from kerasdebug.capture.backend import Function
 from kerasdebug.capture.calls import Call
 from kerasdebug.errors import UsageError
@@ -19,7 +19,7 @@ from kerasdebug.events.summary_log import SummaryLog
 from kerasdebug.profiling.layers import layer_times
 from kerasdebug.profiling.profilers import PROFILERS
 from kerasdebug.profiling.recording import Recording
-from kerasdebug.profiling.scopes import Row
+from kerasdebug.profiling.scopes import LayerScope
 from kerasdebug.profiling.trace import read_operations
 
 _NOTABLE_SHARE = 0.2
@@ -46,7 +46,7 @@ def checked_window(steps: Any) -> tuple[int, int] | None:
 
 
 class ProfileWindow:
-    """Records one trace in one `fit`. To the tap, it is a `Window`.
+    """Records one trace in one `fit`. To the tap, it is a `ReservedSteps`.
 
     Args:
         steps: The first and the last step to record.
@@ -67,7 +67,7 @@ class ProfileWindow:
         self._steps, self._initial_step = steps, initial_step
         self._model, self._log, self._say, self._guard = model, log, say, guard
         self._profiler = PROFILERS[keras.backend.backend()]()
-        self._rows: list[Row] = []
+        self._rows: list[LayerScope] = []
         self._origin = self._step = self._size = 0
         self._has_tried = False
         self._sizes: dict[int, int] = {}
@@ -80,7 +80,7 @@ class ProfileWindow:
         for call in calls.values():
             is_layer = isinstance(call.operation, keras.layers.Layer)
             scope = call.operation.name if is_layer else type(call.operation).__name__
-            self._rows.append(Row(call.name, call.parent, scope, is_layer))
+            self._rows.append(LayerScope(call.name, call.parent, scope, is_layer))
 
     def takes(self, trained: int, origin: int, size: int) -> bool:
         first, last = self._steps
@@ -109,7 +109,7 @@ class ProfileWindow:
                 self._abandon()
             raise
 
-    def follow(self, outcome: Outcome) -> None:
+    def follow(self, outcome: FinishedStep) -> None:
         if self._recording is None:
             return
         if math.isfinite(outcome.loss):

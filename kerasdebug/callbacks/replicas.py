@@ -17,10 +17,10 @@ from kerasdebug.summaries.tensors import as_array
 
 Store = Callable[[Finding, int], object]
 
-_watches: "weakref.WeakKeyDictionary[Any, DriftWatch]" = weakref.WeakKeyDictionary()
+_watches: "weakref.WeakKeyDictionary[Any, DriftDetector]" = weakref.WeakKeyDictionary()
 
 
-class DriftWatch:
+class DriftDetector:
     """Stops at its first finding."""
 
     def __init__(self) -> None:
@@ -30,8 +30,8 @@ class DriftWatch:
         self._stores: dict[Path, Store] = {}
 
     @staticmethod
-    def of(tap: Any) -> "DriftWatch":
-        return _watches.setdefault(tap, DriftWatch())
+    def of(tap: Any) -> "DriftDetector":
+        return _watches.setdefault(tap, DriftDetector())
 
     def keep_in(self, log_dir: Path | None, store: Store | None = None) -> None:
         """Each log directory gets the finding once: by `store`, or else as a run of its own."""

@@ -9,11 +9,11 @@ import keras
 
 from kerasdebug.arguments import whole_number
 from kerasdebug.callbacks.base import WatchingCallback
+from kerasdebug.callbacks.dispatcher import FinishedStep, StepDispatcher, UpcomingStep
 from kerasdebug.callbacks.losses import LossTracker
-from kerasdebug.callbacks.nans import NanObserver
+from kerasdebug.callbacks.nan_observer import NanObserver
 from kerasdebug.callbacks.profile import ProfileWindow, checked_window
 from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
-from kerasdebug.callbacks.tap import Moment, Outcome, Tap
 from kerasdebug.callbacks.waiting import WaitTracker
 from kerasdebug.capture.backend import dtype_of, load_backend
 from kerasdebug.capture.calls import Call, Slot, Tensor
@@ -140,7 +140,7 @@ class SummaryCallback(WatchingCallback):
             self._report,
         )
         self._drift.keep_in(self._folder, self._recorder.report)
-        Tap.join(self._trainer, self._nans, self.params or {}).follow(self._follow)
+        StepDispatcher.join(self._trainer, self._nans, self.params or {}).follow(self._follow)
         if self._profile:
             self._tap.reserve(self._profile)
 
@@ -152,7 +152,7 @@ class SummaryCallback(WatchingCallback):
         self._tracker.start_epoch()
         self._nans.begin_epoch()
 
-    def _follow(self, outcome: Outcome) -> None:
+    def _follow(self, outcome: FinishedStep) -> None:
         """Runs at every step, before a callback that stops at a NaN or changes the weights."""
         self._waiting.add(outcome)
         self._nans.follow(outcome)
@@ -196,7 +196,7 @@ class SummaryCallback(WatchingCallback):
             message = "No loss is logged: no log entry of train_step has 'loss' in its name."
             self._warn_once("no loss", message)
 
-    def _look(self, step: int, moment: Moment) -> None:
+    def _look(self, step: int, moment: UpcomingStep) -> None:
         raw: dict[str, float] = {}
         is_scaled = False
         with self._guard("batch", f"Step {step} could not be logged"):
@@ -226,7 +226,7 @@ class SummaryCallback(WatchingCallback):
         self._unfinished = (step, raw)
         self._mention_failure()
 
-    def _log_step(self, step: int, moment: Moment, whole: WholeStep) -> None:
+    def _log_step(self, step: int, moment: UpcomingStep, whole: WholeStep) -> None:
         model, is_first = self._trainer, not self._has_graph
         if is_first:
             if self._layers:
@@ -299,7 +299,7 @@ class SummaryCallback(WatchingCallback):
     def _weight_values(self, state: Mapping[int, Tensor]) -> list[tuple[str, Tensor]]:
         return [(x.tag, state.get(id(x.variable), x.variable)) for x in self._chosen_weights()]
 
-    def _device(self, moment: Moment, call: Call) -> str:
+    def _device(self, moment: UpcomingStep, call: Call) -> str:
         weights = getattr(call.operation, "trainable_weights", ())
         if not weights or moment.state:
             return self._backend.training_device(self._trainer)

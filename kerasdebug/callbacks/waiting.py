@@ -1,6 +1,6 @@
 """Adds up how long training waits for its data."""
 
-from kerasdebug.callbacks.tap import Outcome
+from kerasdebug.callbacks.dispatcher import FinishedStep
 
 
 class WaitTracker:
@@ -15,7 +15,7 @@ class WaitTracker:
         self._waited = self._seconds = 0.0
         self._steps = 0
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: FinishedStep) -> None:
         if outcome.waited is None:
             return
         seconds = outcome.waited + outcome.seconds

@@ -47,7 +47,7 @@ class NewerFormat(FormatError):
 
 
 @dataclass(frozen=True)
-class Row:
+class HeaderRow:
     """What the header says of one layer. A check may overrule its shape and dtype."""
 
     index: int
@@ -67,7 +67,7 @@ class Header:
     key: int
     reference: Side
     target: Side
-    rows: tuple[Row, ...]
+    rows: tuple[HeaderRow, ...]
     tensors: str
 
     def fits(self, report: Report) -> bool:
@@ -256,11 +256,11 @@ def _decode_header(text: bytes) -> Header:
     return Header(zlib.crc32(text), *sides, rows, str(fields["tensors"]))
 
 
-def _row(layer: Sequence[Any], wiring: Sequence[Any]) -> Row:
+def _row(layer: Sequence[Any], wiring: Sequence[Any]) -> HeaderRow:
     index, name, kind, parent, shape, dtype, *_ = layer
     line, inputs, *_ = wiring
     identity = int(index), str(name), str(kind), parent and str(parent)
-    return Row(*identity, _shape(shape), str(dtype), str(line), tuple(map(str, inputs)))
+    return HeaderRow(*identity, _shape(shape), str(dtype), str(line), tuple(map(str, inputs)))
 
 
 def _side_fields(side: Side) -> dict[str, Any]:

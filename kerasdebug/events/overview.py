@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2
 
 from kerasdebug.arrays import Array
-from kerasdebug.events.format import OVERVIEW, Header, Row
+from kerasdebug.events.format import OVERVIEW, Header, HeaderRow
 from kerasdebug.events.records import BadRecord, read_record
 from kerasdebug.events.timeline import Timeline, checks_of
 
@@ -29,7 +29,7 @@ class Overview:
         self._checks = checks_of(timeline)
         headers = dict.fromkeys(check.header for check in self._checks)
         by_name = {row.name: row for header in headers for row in header.rows}
-        self.rows: list[Row] = sorted(by_name.values(), key=lambda row: row.index)
+        self.rows: list[HeaderRow] = sorted(by_name.values(), key=lambda row: row.index)
         self.steps = np.array(timeline.steps, np.int64)
         self.has_backward = any("backward" in check.overviews for check in self._checks)
         place_of = {row.name: place for place, row in enumerate(self.rows)}

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
 
-from kerasdebug.callbacks.guard import Guarded
+from kerasdebug.callbacks.guard import FailureGuard
 from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.events.folders import prepare_log_dir
@@ -33,7 +33,7 @@ class _Due:
     variables: Values
 
 
-class WatchingHook(Guarded, train.SessionRunHook, Generic[Plan]):  # type: ignore[name-defined]
+class WatchingHook(FailureGuard, train.SessionRunHook, Generic[Plan]):  # type: ignore[name-defined]
     """A hook that looks at the training runs that are due. It makes a plan for each kind."""
 
     def __init__(

@@ -7,8 +7,8 @@ from typing import Any
 
 from kerasdebug.arguments import positive_tolerance, whole_number
 from kerasdebug.callbacks import terminal
+from kerasdebug.callbacks.console import ConsoleReporter
 from kerasdebug.callbacks.schedule import Schedule
-from kerasdebug.callbacks.story import Story
 from kerasdebug.diff.judging.causes import RAISES
 from kerasdebug.diff.names import as_patterns
 from kerasdebug.diff.report import Report
@@ -72,7 +72,7 @@ class DiffHook(WatchingHook[SessionChecker]):
         self._max_bytes = whole_number(max_bytes, "max_bytes", least=0) or 0
 
     def _begin(self) -> None:
-        self._story = Story()
+        self._story = ConsoleReporter()
         self._writer = LazyTimeline(self._folder, self._tensors, self._max_bytes)
         self._last: tuple[SessionChecker, Values, int] | None = None
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import dtype_of, is_dense_float
-from kerasdebug.nans.origin import Origin, word_for
+from kerasdebug.nans.origin import NanOrigin, word_for
 from kerasdebug.summaries.tensors import as_array
 from kerasdebug.text import count
 
@@ -37,7 +37,7 @@ def is_bad(tensor: Any) -> bool:
     return _places(tensor, is_missing) is not None
 
 
-def bad_data(batch: Any, part: str, flaw: Flaw = is_missing) -> Origin | None:
+def bad_data(batch: Any, part: str, flaw: Flaw = is_missing) -> NanOrigin | None:
     """Look at the "input", or else at the labels and the sample weights."""
     for name, nest in zip(_NAMES, _parts_of(batch), strict=False):
         for path, leaf in keras.tree.flatten_with_path(nest) if _is_in(name, part) else ():
@@ -80,7 +80,7 @@ def _places(leaf: Any, flaw: Flaw) -> Array | None:
     return places if places.any() else None
 
 
-def _origin(part: str, where: str, values: Array, places: Array) -> Origin:
+def _origin(part: str, where: str, values: Array, places: Array) -> NanOrigin:
     first = tuple(map(int, np.argwhere(places)[0]))
     rows = int(np.count_nonzero(places.reshape(len(places), -1).any(axis=1)))
     at = f", at index {list(first[1:])}" if first[1:] else ""
@@ -94,4 +94,4 @@ def _origin(part: str, where: str, values: Array, places: Array) -> Origin:
         f"The NaN began in the data: example {first[0]} of this batch has {value} in its "
         f"{where}{at}.{more}"
     )
-    return Origin(f"nan_{part}", None, evidence, advice)
+    return NanOrigin(f"nan_{part}", None, evidence, advice)

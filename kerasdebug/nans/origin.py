@@ -19,7 +19,7 @@ _HUGE = 2.0**64
 
 
 @dataclass(frozen=True)
-class Origin:
+class NanOrigin:
     """A finding without its step."""
 
     kind: str

@@ -14,9 +14,9 @@ from kerasdebug.capture.subject import layers_of
 from kerasdebug.capture.updates import Journal
 from kerasdebug.distributed.engine import Engine
 from kerasdebug.nans.data import mended
-from kerasdebug.nans.origin import Origin, bad_weight
-from kerasdebug.nans.scene import Scene
-from kerasdebug.nans.tape import Tape, value_of
+from kerasdebug.nans.diagnosis import StepDiagnosis
+from kerasdebug.nans.origin import NanOrigin, bad_weight
+from kerasdebug.nans.recent_steps import RecentSteps, value_of
 from kerasdebug.summaries.models import optimizers_of
 from kerasdebug.summaries.tensors import as_array
 
@@ -25,7 +25,7 @@ LEAST_LOSS_SCALE = 2.0**-8
 
 
 @dataclass(frozen=True)
-class Verdict:
+class FirstBadStep:
     """The first step that went wrong in a replay.
 
     Attributes:
@@ -34,12 +34,12 @@ class Verdict:
     """
 
     step: int
-    origin: Origin
+    origin: NanOrigin
     peak: float
     is_exact: bool
 
 
-class Replay:
+class TrainingReplay:
     """Starts from the tape's checkpoint, or else from the weights as they are now.
 
     Attributes:
@@ -47,7 +47,12 @@ class Replay:
     """
 
     def __init__(
-        self, backend: Backend, engine: Engine, model: Any, tape: Tape, now: Mapping[int, Tensor]
+        self,
+        backend: Backend,
+        engine: Engine,
+        model: Any,
+        tape: RecentSteps,
+        now: Mapping[int, Tensor],
     ) -> None:
         self._backend, self._engine, self._model, self._tape = backend, engine, model, tape
         self.losses: list[float] = []
@@ -62,7 +67,7 @@ class Replay:
         self._advances = tape.is_whole and not is_distributed
         self._dry_step = DryStep(backend, model, _all_slots, True, updates=not is_distributed)
 
-    def run(self, change: Callable[[Any], Any] = lambda batch: batch) -> Verdict | None:
+    def run(self, change: Callable[[Any], Any] = lambda batch: batch) -> FirstBadStep | None:
         """Train on each batch as `change` leaves it."""
         journal = Journal(self._backend)
         with journal.undone():
@@ -71,7 +76,7 @@ class Replay:
             self._set(self._starting_values())
             return self._search(change)
 
-    def _search(self, change: Callable[[Any], Any]) -> Verdict | None:
+    def _search(self, change: Callable[[Any], Any]) -> FirstBadStep | None:
         skipping_since, self.losses = None, []
         for step, batch, chance in self._steps():
             scene = self._scene(batch := change(batch), chance)
@@ -94,7 +99,7 @@ class Replay:
                 skipping_since, origin = None, self._in_update(record)
             if origin is not None:
                 peak = peak_of(self._model, self._state)
-                return Verdict(step, origin, peak, self._advances or step == self._tape.start)
+                return FirstBadStep(step, origin, peak, self._advances or step == self._tape.start)
             if self._advances:
                 self._set(record.after)
         return None
@@ -106,12 +111,12 @@ class Replay:
                 with self._backend.isolated(layers_of(self._model)):
                     yield step, batch, kept.chance
 
-    def _scene(self, batch: Any, chance: Any) -> Scene:
+    def _scene(self, batch: Any, chance: Any) -> StepDiagnosis:
         self._backend.set_chance(chance)
         record = self._dry_step.run(batch, self._state)
-        return Scene(self._backend, self._engine, self._model, batch, self._state, record)
+        return StepDiagnosis(self._backend, self._engine, self._model, batch, self._state, record)
 
-    def _in_update(self, record: StepRecord) -> Origin | None:
+    def _in_update(self, record: StepRecord) -> NanOrigin | None:
         spoilt = self._tape.spoilt({**self._state, **record.after})
         if not spoilt:
             return None
@@ -125,11 +130,11 @@ class Replay:
             advice = (
                 "Check the learning rate, its schedule, the optimizer's epsilon and constraints."
             )
-            return Origin("nan_update", layer, evidence, advice)
+            return NanOrigin("nan_update", layer, evidence, advice)
         evidence = (
             f"The NaN began in the update that {layer} makes to {tag}, which turns NaN or Inf."
         )
-        return Origin("nan_update", layer, evidence, "Check the size of that layer's inputs.")
+        return NanOrigin("nan_update", layer, evidence, "Check the size of that layer's inputs.")
 
     def _starting_values(self) -> Mapping[int, Any]:
         values = self._tape.checkpoint
@@ -162,6 +167,6 @@ def _all_slots(calls: Mapping[str, Call]) -> set[Slot]:
     return {slot for call in calls.values() for slot in call.dtypes if slot.role != "draw"}
 
 
-def _endless(origin: Origin, scale: float) -> Origin:
+def _endless(origin: NanOrigin, scale: float) -> NanOrigin:
     evidence = f"Loss scaling skips step after step, even at a scale of {scale:.2g}."
     return replace(origin, kind="loss_scale", evidence=f"{evidence} {origin.evidence}")

@@ -17,7 +17,7 @@ _PRODUCTS = ("convolution", "dot")
 _INPUTS = ("parameter", "get-tuple-element")
 
 
-class Origin(NamedTuple):
+class InstructionSource(NamedTuple):
     """An instruction's operation, or "", and whether it holds a convolution or a matrix product."""
 
     operation: str
@@ -35,24 +35,26 @@ class _Instruction:
     calls: list[int]
 
 
-def origins(program: bytes) -> dict[str, Origin | None]:
+def origins(program: bytes) -> dict[str, InstructionSource | None]:
     """By the instruction's name. One that only runs others has None."""
     computations = {}
     for message in _fields(_joined(_fields(program), _MODULE))[_COMPUTATIONS]:
         parts = _fields(message)
         key = sum(_numbers(_joined(parts, _COMPUTATION_ID)))
         computations[key] = [_instruction(_fields(each)) for each in parts[_INSTRUCTIONS]]
-    found: dict[str, Origin | None] = {}
+    found: dict[str, InstructionSource | None] = {}
     for instructions in computations.values():
         own = {x: _origin(x, computations) for x in instructions}
         for each, origin in own.items():
             if origin.is_product and not origin.operation:
-                origin = Origin(_weight_gradient(each, own), True)
+                origin = InstructionSource(_weight_gradient(each, own), True)
             found[each.name] = None if each.opcode in _CONTAINERS else origin
     return found
 
 
-def _origin(instruction: _Instruction, computations: dict[int, list[_Instruction]]) -> Origin:
+def _origin(
+    instruction: _Instruction, computations: dict[int, list[_Instruction]]
+) -> InstructionSource:
     """A fusion bears the name of its last operation, but a product in it takes the time."""
     parts = [instruction]
     for part in parts:
@@ -60,10 +62,10 @@ def _origin(instruction: _Instruction, computations: dict[int, list[_Instruction
             parts += [x for key in part.calls for x in reversed(computations.get(key, []))]
     products = [x for x in parts if x.opcode in _PRODUCTS]
     named = (x.operation for x in products or parts if x.operation and x.opcode != "parameter")
-    return Origin(next(named, ""), bool(products))
+    return InstructionSource(next(named, ""), bool(products))
 
 
-def _weight_gradient(product: _Instruction, own: dict[_Instruction, Origin]) -> str:
+def _weight_gradient(product: _Instruction, own: dict[_Instruction, InstructionSource]) -> str:
     """XLA rewrites a kernel's gradient without its name.
 
     Tensors of the kernel's shape lead from it, through the update, to the product that reads it.

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from kerasdebug.events.times import LayerTimes
-from kerasdebug.profiling.scopes import Row, Scopes, is_backward
+from kerasdebug.profiling.scopes import LayerScope, Scopes, is_backward
 from kerasdebug.profiling.trace import Operations
 
 
 def layer_times(
     operations: Operations,
     sizes: Mapping[int, int],
-    rows: Sequence[Row],
+    rows: Sequence[LayerScope],
     numbered: bool,
     why_unnamed: str,
 ) -> LayerTimes:

@@ -12,7 +12,7 @@ _NUMBER = re.compile(r"_\d+$")
 
 
 @dataclass(frozen=True)
-class Row:
+class LayerScope:
     """One call in a step.
 
     Attributes:
@@ -52,7 +52,9 @@ class Scopes:
         merged: For each row whose operations can't be told from an earlier call's, that call.
     """
 
-    def __init__(self, rows: Sequence[Row], numbered: bool, operations: Collection[str]) -> None:
+    def __init__(
+        self, rows: Sequence[LayerScope], numbered: bool, operations: Collection[str]
+    ) -> None:
         self.merged: dict[str, str] = {}
         self._numbered = numbered
         if numbered:
@@ -67,9 +69,9 @@ class Scopes:
             return _descend(self._tree, operation, forgives_numbers=True)
         return _descend(self._tree, _TRANSFORMS.sub("", _FUNCTION.sub("", operation)))
 
-    def _plain_tree(self, rows: Sequence[Row]) -> Tree:
+    def _plain_tree(self, rows: Sequence[LayerScope]) -> Tree:
         tree: Tree = {None: {}}
-        children: dict[str | None, list[Row]] = {}
+        children: dict[str | None, list[LayerScope]] = {}
         for row in rows:
             if row.is_layer:
                 children.setdefault(row.parent, []).append(row)
@@ -86,7 +88,7 @@ class Scopes:
         return tree
 
 
-def _numbered_tree(rows: Sequence[Row], openings: int) -> Tree:
+def _numbered_tree(rows: Sequence[LayerScope], openings: int) -> Tree:
     """Name the scopes as a TensorFlow graph does: "dense", "dense_1" and on, ignoring case."""
     tree: Tree = {}
     taken: dict[str | None, Counter[str]] = {}

@@ -128,14 +128,16 @@ def _named(spans: Iterable[Event], programs: Path, is_host: bool) -> Iterator[tu
         # Programs share names, and the events don't say which one they are of.
         origins = max(_programs(programs, module), key=lambda x: len(x.keys() & ran), default={})
         for span in run:
-            if (origin := origins.get(span["args"]["hlo_op"], hlo.Origin(""))) is not None:
+            if (
+                origin := origins.get(span["args"]["hlo_op"], hlo.InstructionSource(""))
+            ) is not None:
                 # What else goes to the pool is quick, and its end mostly waits for a product.
                 in_pool = span.get("until_end", 0) if origin.is_product else 0
                 yield origin.operation, max(span["dur"], in_pool)
 
 
 @functools.cache
-def _programs(folder: Path, module: str) -> list[dict[str, hlo.Origin | None]]:
+def _programs(folder: Path, module: str) -> list[dict[str, hlo.InstructionSource | None]]:
     """Those of this name, the newest first."""
     pattern = re.compile(re.escape(module) + r"(?:\((\d+)\))?\.hlo_proto\.pb")
     found = [(int(m[1] or 0), x) for x in folder.iterdir() if (m := pattern.fullmatch(x.name))]

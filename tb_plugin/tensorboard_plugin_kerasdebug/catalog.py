@@ -18,7 +18,7 @@ from tensorboard_plugin_kerasdebug.summary_catalog import SummaryCatalog, url_na
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     """A timeline as it stood at one refresh. A new `revision` tells the page to ask again."""
 
     timeline: Timeline
@@ -49,13 +49,13 @@ class Catalog:
                 self._refused.append(str(error))
         self.summaries = SummaryCatalog(summary_readers)
         self._lock = threading.Lock()
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, CatalogEntry] = {}
 
     @property
     def has_files(self) -> bool:
         return self.summaries.has_files or any(reader.has_files for reader in self._readers)
 
-    def refresh(self) -> tuple[dict[str, Entry], list[str]]:
+    def refresh(self) -> tuple[dict[str, CatalogEntry], list[str]]:
         """Read what is new. Give every timeline by name, and what could not be read."""
         with self._lock:
             entries = {}
@@ -72,18 +72,18 @@ class Catalog:
             self._entries = entries
             return entries, problems
 
-    def find(self, name: str) -> Entry:
+    def find(self, name: str) -> CatalogEntry:
         entry = self._entries.get(name) or self.refresh()[0].get(name)
         if entry is None:
             raise UsageError(f"There is no timeline {name!r}.")
         return entry
 
-    def _entry(self, name: str, timeline: Timeline) -> Entry:
+    def _entry(self, name: str, timeline: Timeline) -> CatalogEntry:
         known = self._entries.get(name)
         if known is not None and known.timeline is timeline:
             return known
         overview = Overview(timeline)
-        return Entry(timeline, overview, conclude(timeline, overview), f"{time.time_ns():x}")
+        return CatalogEntry(timeline, overview, conclude(timeline, overview), f"{time.time_ns():x}")
 
 
 def _parse_spec(spec: str) -> dict[str, str]:

@@ -13,7 +13,7 @@ from kerasdebug.diff.report import Report
 from kerasdebug.errors import UsageError
 from kerasdebug.events.format import OVERVIEW
 from tensorboard_plugin_kerasdebug import pictures
-from tensorboard_plugin_kerasdebug.catalog import Catalog, Entry
+from tensorboard_plugin_kerasdebug.catalog import Catalog, CatalogEntry
 from tensorboard_plugin_kerasdebug.queries import Fields, Query, choice_of, number_of
 
 MAX_COLUMNS = 4096
@@ -121,7 +121,7 @@ DATA_ROUTES: tuple[Callable[[Catalog, Query], Fields], ...] = (
 )
 
 
-def _summary(name: str, entry: Entry) -> Fields:
+def _summary(name: str, entry: CatalogEntry) -> Fields:
     timeline = entry.timeline
     return {
         "name": name,
@@ -161,7 +161,7 @@ def _metrics(metrics: Metrics | None) -> Fields | None:
     return {**fields, "ratio": metrics.ratio}
 
 
-def _entry(catalog: Catalog, query: Query) -> Entry:
+def _entry(catalog: Catalog, query: Query) -> CatalogEntry:
     return catalog.find(query.get("run", ""))
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import kerasdebug as kd
-from kerasdebug.callbacks.story import Story
+from kerasdebug.callbacks.console import ConsoleReporter
 from kerasdebug.diff.judging.culprit import RunVerdict, faults_in_step_order, find_culprit
 from kerasdebug.events.answer import conclude
 from kerasdebug.events.overview import Overview
@@ -72,7 +72,7 @@ def test_the_report_the_terminal_and_the_dashboard_agree(
     assert verdict_of(*reports).status == status
     assert reports[-1].ok == (status == "agrees")
 
-    console = Story()
+    console = ConsoleReporter()
     for step, each in enumerate(reports):
         console.add(step, each)
     assert console.summary().startswith(terminal)
@@ -85,16 +85,16 @@ def test_the_report_the_terminal_and_the_dashboard_agree(
 
 
 def test_the_culprit_gets_the_first_line_however_many_layers_are_at_fault():
-    assert Story().add(0, ALL_BACKWARD)[0].startswith("step 0: logits ")
+    assert ConsoleReporter().add(0, ALL_BACKWARD)[0].startswith("step 0: logits ")
 
 
 def test_the_closing_line_names_the_culprit_of_all_devices():
-    console = Story(devices=["cpu:0", "cpu:1"])
+    console = ConsoleReporter(devices=["cpu:0", "cpu:1"])
     console.add_all(0, {"cpu:0": ALL_BACKWARD, "cpu:1": report({"relu": "precision"})})
     assert console.summary().startswith("relu overflows in float16 from step 0")
 
 
 def test_a_device_on_which_the_model_cannot_run_is_not_cleared():
-    console = Story(devices=["cpu:0", "cpu:1"])
+    console = ConsoleReporter(devices=["cpu:0", "cpu:1"])
     console.add_all(0, {"cpu:0": report(), "cpu:1": CANNOT_RUN})
     assert console.summary().startswith("no fault in 5 layers over 1 check on cpu:0.")

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from kerasdebug.callbacks.agreement import Agreement
 from kerasdebug.callbacks.schedule import Schedule
+from kerasdebug.callbacks.shared_schedule import SharedSchedule
 from kerasdebug.distributed import wire
 from kerasdebug.distributed.team import Team, WorkerFailed
 from kerasdebug.errors import UsageError
@@ -97,7 +97,7 @@ def test_a_broken_channel_is_not_tried_again():
 def due_steps(schedule, seconds_a_step):
     def work(team):
         own = schedule()
-        agreement, due = Agreement(own, team), []
+        agreement, due = SharedSchedule(own, team), []
         for step in range(5000):
             now = step * seconds_a_step * (1 + team.rank)  # The clocks disagree.
             if agreement.may_be_due(step) and agreement.is_due(step, step, now, False):

@@ -2,17 +2,17 @@
 
 import pytest
 
-from kerasdebug.profiling.scopes import Row, Scopes, is_backward
+from kerasdebug.profiling.scopes import LayerScope, Scopes, is_backward
 
 ROWS = [
-    Row("dense", "", "dense"),
-    Row("dense_1", "", "dense_1"),
-    Row("dense#2", "", "dense"),
-    Row("block/dense", "block", "dense"),
-    Row("block", "", "block"),
-    Row("add_7", "", "Add", is_layer=False),
-    Row("add", "", "add"),
-    Row("", None, "model"),
+    LayerScope("dense", "", "dense"),
+    LayerScope("dense_1", "", "dense_1"),
+    LayerScope("dense#2", "", "dense"),
+    LayerScope("block/dense", "block", "dense"),
+    LayerScope("block", "", "block"),
+    LayerScope("add_7", "", "Add", is_layer=False),
+    LayerScope("add", "", "add"),
+    LayerScope("", None, "model"),
 ]
 GROUP = "while/body/_1/while/cond/StatefulPartitionedCall"
 

@@ -1,4 +1,4 @@
-"""Connects a `NanWatch` to the tap."""
+"""Connects a `NanDetector` to the tap."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from kerasdebug.callbacks.tap import Moment, Outcome
+from kerasdebug.callbacks.dispatcher import FinishedStep, UpcomingStep
 from kerasdebug.capture.backend import Backend
 from kerasdebug.distributed.engine import Engine
-from kerasdebug.nans.watch import NanWatch
+from kerasdebug.nans.detector import NanDetector
 from kerasdebug.stats.findings import Finding
 
 
@@ -34,7 +34,7 @@ class NanObserver:
         together: Callable[[], AbstractContextManager[None]],
         tell: Callable[[Finding, int], None],
     ) -> None:
-        self.watch = NanWatch(backend, engine, model, max_bytes)
+        self.watch = NanDetector(backend, engine, model, max_bytes)
         self._backend, self._engine, self._model = backend, engine, model
         self._origin, self._guard, self._together, self._tell = origin, guard, together, tell
         self._is_logged = self._begins_epoch = self._is_blind = self._has_lost = False
@@ -44,7 +44,7 @@ class NanObserver:
     def begin_epoch(self) -> None:
         self._begins_epoch = True
 
-    def before_logged_step(self, step: int, moment: Moment) -> None:
+    def before_logged_step(self, step: int, moment: UpcomingStep) -> None:
         self._is_logged = True
         self._prepare(step, moment, renews=True)
 
@@ -55,18 +55,18 @@ class NanObserver:
         needs_batch = self._is_blind and tape.can_open(self._step_secs)
         return not self.watch.is_done and (self._begins_epoch or needs_batch or tape.is_due())
 
-    def before_step(self, moment: Moment) -> None:
+    def before_step(self, moment: UpcomingStep) -> None:
         if not self._is_logged:
             self._prepare(self._origin() + moment.trained, moment, self.watch.tape.is_due())
 
-    def _prepare(self, step: int, moment: Moment, renews: bool) -> None:
+    def _prepare(self, step: int, moment: UpcomingStep, renews: bool) -> None:
         if not self.watch.is_done:
             with self._guard(), self._engine.apart():
                 self.watch.note_rates(moment.state)
                 if renews:
                     self.watch.before_step(step, moment.batch, moment.state)
 
-    def follow(self, outcome: Outcome) -> None:
+    def follow(self, outcome: FinishedStep) -> None:
         """Runs at every step."""
         watch, step = self.watch, self._origin() + outcome.trained
         # Every worker sees the same loss, so they all confer at the same steps.

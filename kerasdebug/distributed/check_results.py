@@ -13,7 +13,7 @@ _MAX_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
-class Parcel:
+class CheckResult:
     """One check, or its failure.
 
     Attributes:
@@ -37,17 +37,17 @@ class Parcel:
         report = self.report
         return report is not None and (bool(report.faults) or report.output.verdict in FAULTS)
 
-    def unpacked(self) -> "Parcel":
+    def unpacked(self) -> "CheckResult":
         """With a report that gives the `values`."""
         if self.report is None:
             return self
         return replace(self, report=replace(self.report, values=self.values.get))
 
 
-KINDS = (Parcel, Report, LayerDiff, Metrics, Side, LayerValues)
+KINDS = (CheckResult, Report, LayerDiff, Metrics, Side, LayerValues)
 
 
-class Packer:
+class ValuePacker:
     """Picks the values that the chief would store, as far as there is room."""
 
     def __init__(self, selection: IndexSelection) -> None:
@@ -58,7 +58,7 @@ class Packer:
     def start_step(self) -> None:
         self._room = _MAX_BYTES
 
-    def pack(self, check: Parcel) -> Parcel:
+    def pack(self, check: CheckResult) -> CheckResult:
         """Let go of the check's other activations."""
         kept: dict[int, LayerValues] = {}
         if (report := check.report) is not None:
@@ -69,7 +69,7 @@ class Packer:
         return replace(check, values=kept).unpacked()
 
     def _values_that_fit(
-        self, check: Parcel, report: Report, layer: LayerDiff
+        self, check: CheckResult, report: Report, layer: LayerDiff
     ) -> dict[int, LayerValues]:
         values = storable_values(report, layer.index)
         if isinstance(values, str):

@@ -29,7 +29,7 @@ _OPENING_SECS = 0.002
 
 
 @dataclass(frozen=True)
-class Kept:
+class SavedCall:
     """One call of `train_function`.
 
     Attributes:
@@ -45,7 +45,7 @@ class Kept:
     rates: Mapping[int, Array] = field(default_factory=dict)
 
 
-class Tape:
+class RecentSteps:
     """Stays within a number of bytes, and by default within a small share of the time.
 
     Attributes:
@@ -58,7 +58,7 @@ class Tape:
     def __init__(self, backend: Backend, model: Any, max_bytes: int | None) -> None:
         self.checkpoint: dict[int, Array] = {}
         self.start = 0
-        self.calls: deque[Kept] = deque()
+        self.calls: deque[SavedCall] = deque()
         self.is_whole = False
         self._backend, self._model = backend, model
         self._asked = max_bytes
@@ -93,7 +93,7 @@ class Tape:
             )
             self._max_bytes = max(_LEAST_BYTES, int(_ACTIVATION_SHARE * sum(sizes)))
 
-    def add(self, kept: Kept | None) -> None:
+    def add(self, kept: SavedCall | None) -> None:
         """None is a call whose batches weren't seen."""
         if kept is None or not self._max_bytes:
             self.calls.clear()

@@ -16,7 +16,7 @@ _DEVICE = re.compile(r"[a-z]pu(:[0-9]+)?")
 
 
 @dataclass
-class Story:
+class ConsoleReporter:
     """Follows the reports of one target.
 
     Attributes:

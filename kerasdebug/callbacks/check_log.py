@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kerasdebug.callbacks import terminal
-from kerasdebug.callbacks.story import Story
+from kerasdebug.callbacks.console import ConsoleReporter
 from kerasdebug.diff.judging.causes import RAISES
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
-from kerasdebug.distributed.parcels import Parcel
+from kerasdebug.distributed.check_results import CheckResult
 from kerasdebug.events.writer import LazyTimeline
 
 
-class Ledger:
+class CheckLog:
     """Takes in the checks of every worker.
 
     Args:
@@ -28,11 +28,11 @@ class Ledger:
         tensors: IndexSelection,
         max_bytes: int,
     ) -> None:
-        self.stories = [Story(devices=each) for each in devices]
+        self.stories = [ConsoleReporter(devices=each) for each in devices]
         self._folder, self._tensors, self._max_bytes = folder, tensors, max_bytes
         self._timelines: dict[tuple[int, str], LazyTimeline] = {}
 
-    def store(self, check: Parcel, step: int, closing: bool) -> None:
+    def store(self, check: CheckResult, step: int, closing: bool) -> None:
         if self._folder is None or check.report is None:
             return
         story, key = self.stories[check.target], (check.target, check.device)
@@ -43,7 +43,7 @@ class Ledger:
         self._timelines[key].write(step, check.report, closing=closing)
         story.unstored -= 1
 
-    def announce(self, checks: Sequence[Parcel]) -> Iterator[str]:
+    def announce(self, checks: Sequence[CheckResult]) -> Iterator[str]:
         """Name the sides, which are known once the first checks have run."""
         firsts = {x.target: x.report for x in reversed(checks) if x.report is not None}
         names = {n: self.stories[n].title(firsts[n].target) for n in sorted(firsts)}
@@ -55,7 +55,7 @@ class Ledger:
                 f"To see it: {terminal.tensorboard_command(self._folder)}"
             )
 
-    def tell(self, step: int, checks: Sequence[Parcel]) -> Iterator[str]:
+    def tell(self, step: int, checks: Sequence[CheckResult]) -> Iterator[str]:
         reports: dict[int, dict[str, Report]] = defaultdict(dict)
         for check in checks:
             if check.report is None:
@@ -66,7 +66,7 @@ class Ledger:
             yield from self.stories[target].add_all(step, by_device)
 
 
-def warnings_of(check: Parcel, step: int) -> Iterator[tuple[str, str]]:
+def warnings_of(check: CheckResult, step: int) -> Iterator[tuple[str, str]]:
     """Each with its topic."""
     if (report := check.report) is None:
         if check.failure:

@@ -6,7 +6,7 @@ from kerasdebug.callbacks.schedule import Schedule
 from kerasdebug.distributed.team import Team
 
 
-class Agreement:
+class SharedSchedule:
     """Whenever the workers ask, the chief says how many steps will pass before they ask again."""
 
     def __init__(self, schedule: Schedule, team: Team) -> None:

@@ -24,7 +24,7 @@ _SUBSTITUTED = "Training runs in float32: this is what mixed_float16 would do to
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CheckSettings:
     """What a `DiffCallback`'s arguments say of every check.
 
     Attributes:
@@ -40,12 +40,12 @@ class Recipe:
     is_bare: bool
     has_data: bool
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Recipe":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CheckSettings":
         # A second model is never changed, and copying it would need every layer's config.
         return self
 
 
-class Track:
+class DeviceChecker:
     """One target on one device.
 
     Attributes:
@@ -57,7 +57,7 @@ class Track:
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: CheckSettings,
         engine: Engine,
         model: Any,
         target: Request,
@@ -119,14 +119,14 @@ class Track:
             self._checker.sides.close()
 
 
-class Sweep:
+class TargetChecker:
     """A target that names no device has a track on each device that trains.
 
     Each checks its own share, so the reference does no more arithmetic than for one device.
     """
 
-    def __init__(self, recipe: Recipe, engine: Engine, model: Any, target: Request) -> None:
-        track = functools.partial(Track, recipe, engine, model, target)
+    def __init__(self, recipe: CheckSettings, engine: Engine, model: Any, target: Request) -> None:
+        track = functools.partial(DeviceChecker, recipe, engine, model, target)
         is_open = not (target.words.device or target.words.backend or target.is_runtime)
         # TensorFlow lets a strategy name devices that aren't there.
         exist = set(engine.devices) <= set(load_backend().devices())
@@ -135,7 +135,7 @@ class Sweep:
         self._everywhere: set[str] = set()
         self._cleared_on: dict[tuple[str, str], str] = {}
 
-    def check(self, track: Track, state: Mapping[int, Tensor]) -> Report:
+    def check(self, track: DeviceChecker, state: Mapping[int, Tensor]) -> Report:
         """A fault may come from a device or from its share, so a second device is asked once."""
         report = track.check(track.batch, state)
         if len(self.tracks) == 1 or not report.faults:
@@ -151,7 +151,11 @@ class Sweep:
         return replace(report, layers=layers)
 
     def _ask(
-        self, second: Track, track: Track, names: set[str], state: Mapping[int, Tensor]
+        self,
+        second: DeviceChecker,
+        track: DeviceChecker,
+        names: set[str],
+        state: Mapping[int, Tensor],
     ) -> None:
         try:
             opinion = second.check(track.batch, state)
@@ -161,7 +165,7 @@ class Sweep:
         cleared = names & {layer.name for layer in opinion.layers if layer.verdict == "ok"}
         self._cleared_on |= {(track.place, name): second.place for name in cleared}
 
-    def _blamed(self, layer: LayerDiff, track: Track) -> LayerDiff:
+    def _blamed(self, layer: LayerDiff, track: DeviceChecker) -> LayerDiff:
         if other := self._cleared_on.get((track.place, layer.name)):
             cause = (
                 f"{other} gets the same examples right, so suspect {track.place} itself, and "

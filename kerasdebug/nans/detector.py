@@ -14,9 +14,9 @@ from kerasdebug.capture.calls import Tensor
 from kerasdebug.distributed.engine import Engine
 from kerasdebug.errors import brief
 from kerasdebug.nans.data import PARTS, bad_data, is_outlier, mended
-from kerasdebug.nans.origin import Origin, bad_weight
-from kerasdebug.nans.replay import LEAST_LOSS_SCALE, Replay, Verdict, peak_of
-from kerasdebug.nans.tape import Kept, Tape, value_of
+from kerasdebug.nans.origin import NanOrigin, bad_weight
+from kerasdebug.nans.recent_steps import RecentSteps, SavedCall, value_of
+from kerasdebug.nans.replay import LEAST_LOSS_SCALE, FirstBadStep, TrainingReplay, peak_of
 from kerasdebug.stats.findings import Finding
 from kerasdebug.summaries.models import optimizers_of
 
@@ -33,7 +33,7 @@ _EMPTY_SHARE = (
 _HARM = {"loss": "The loss turned NaN or Inf", "weights": "A weight holds NaN or Inf"}
 
 
-class NanWatch:
+class NanDetector:
     """Follows one `fit` until it has found a NaN.
 
     Attributes:
@@ -42,7 +42,7 @@ class NanWatch:
     """
 
     def __init__(self, backend: Backend, engine: Engine, model: Any, max_bytes: int | None) -> None:
-        self.tape = Tape(backend, model, max_bytes)
+        self.tape = RecentSteps(backend, model, max_bytes)
         self.is_done = False
         self._backend, self._engine, self._model = backend, engine, model
         self._reasons: set[str] = set()
@@ -105,7 +105,7 @@ class NanWatch:
         """Runs at every step."""
         rates, self._rates = self._rates, {}
         unpack = functools.partial(self._backend.batches_in, self._model, glimpse.items)
-        kept = Kept(step, batches.__iter__ if batches else unpack, glimpse.chance, rates)
+        kept = SavedCall(step, batches.__iter__ if batches else unpack, glimpse.chance, rates)
         self.tape.add(kept if batches or glimpse.items else None)
         if math.isfinite(loss):
             self._losses[1:] = [(step, loss)]
@@ -135,7 +135,7 @@ class NanWatch:
         can_replay = bool(tape.calls) and (bool(tape.checkpoint) or not spoilt)
         try:
             if can_replay:
-                replay = Replay(self._backend, self._engine, self._model, tape, state)
+                replay = TrainingReplay(self._backend, self._engine, self._model, tape, state)
                 verdict = replay.run()
                 if verdict and (outlier := self._outlier(replay, verdict)):
                     return outlier
@@ -173,7 +173,7 @@ class NanWatch:
             )
         return Finding(kind, layer, step, known, advice)
 
-    def _outlier(self, replay: Replay, verdict: Verdict) -> Finding | None:
+    def _outlier(self, replay: TrainingReplay, verdict: FirstBadStep) -> Finding | None:
         """A huge value in the data, if the same steps go well without it."""
         if verdict.origin.kind in _IN_DATA or not verdict.is_exact:
             return None
@@ -188,11 +188,11 @@ class NanWatch:
                 return _finding(replace(origin, evidence=f"{origin.evidence} {proof}"), at)
         return None
 
-    def _told(self, verdict: Verdict) -> Finding:
+    def _told(self, verdict: FirstBadStep) -> Finding:
         origin = verdict.origin
         if origin.kind not in _IN_DATA and (why := self._blow_up(verdict.peak)):
             last = origin.evidence.replace("The NaN began in", "The overflow came in", 1)
-            origin = Origin("nan_update", origin.layer, f"{why} {last}", _LOWER_RATE)
+            origin = NanOrigin("nan_update", origin.layer, f"{why} {last}", _LOWER_RATE)
         elif not verdict.is_exact and origin.kind not in _IN_DATA:
             at = f"step {self.tape.start}" if self.tape.checkpoint else "after the step"
             note = f"This batch was replayed with the weights from {at}."
@@ -213,5 +213,5 @@ class NanWatch:
         )
 
 
-def _finding(origin: Origin, step: int) -> Finding:
+def _finding(origin: NanOrigin, step: int) -> Finding:
     return Finding(origin.kind, origin.layer, step, origin.evidence, origin.advice)

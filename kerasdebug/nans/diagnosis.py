@@ -19,7 +19,7 @@ from kerasdebug.distributed.engine import Engine
 from kerasdebug.nans.data import bad_data, is_bad
 from kerasdebug.nans.origin import (
     GUARD_DOMAIN,
-    Origin,
+    NanOrigin,
     Span,
     exceeds,
     forward_advice,
@@ -35,7 +35,7 @@ from kerasdebug.targets.local import LocalTarget, Setup
 _SMALL_GRADIENT = 2.0**-10
 
 
-class Scene:
+class StepDiagnosis:
     """One dry step with every tensor recorded. The variables must hold what it started from."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Scene:
         self.bad_terms = [term for term, loss in record.losses.items() if is_bad(loss)]
         self.bad_gradients = {key for key, x in record.gradients.items() if is_bad(x)}
 
-    def before_backward(self) -> Origin | None:
+    def before_backward(self) -> NanOrigin | None:
         """An origin in the data, the forward pass or the loss.
 
         It is traced back from where it did harm, since masks and missing values are often NaN or
@@ -72,7 +72,7 @@ class Scene:
             return labels
         return self._in_loss() if self.bad_terms else None
 
-    def _trace_back(self, slot: Slot) -> Origin:
+    def _trace_back(self, slot: Slot) -> NanOrigin:
         calls, order = self._calls, list(self._calls)
         while True:
             slot = Trace(calls, {}).origin(slot)
@@ -88,10 +88,10 @@ class Scene:
                 return self._in_forward(calls[owner], slot)
             else:
                 evidence = "The NaN began in what train_step itself hands to its layers."
-                own = Origin("nan_forward", None, evidence, GUARD_DOMAIN)
+                own = NanOrigin("nan_forward", None, evidence, GUARD_DOMAIN)
                 return bad_data(self._batch, "input") or own
 
-    def _in_forward(self, call: Call, slot: Slot) -> Origin:
+    def _in_forward(self, call: Call, slot: Slot) -> NanOrigin:
         name, values = (
             call.name or self._model.name,
             np.atleast_1d(as_array(self.record.values[slot])),
@@ -110,9 +110,9 @@ class Scene:
             f"{what} from finite inputs{_told(span)}."
             + (f" The first operation to do so is {operation}." if operation else "")
         )
-        return Origin("nan_forward", name, evidence, forward_advice(call, span, operation))
+        return NanOrigin("nan_forward", name, evidence, forward_advice(call, span, operation))
 
-    def _in_loss(self) -> Origin:
+    def _in_loss(self) -> NanOrigin:
         term = next((x for x in self.bad_terms if x != "total"), "total")
         outermost = [call for call in self._calls.values() if call.parent is None]
         outputs = self._span(outermost[-1], "out") if outermost else None
@@ -123,9 +123,9 @@ class Scene:
             f"The NaN began in the loss: {loss} is {value}, though the labels{_told(labels)} and "
             f"the model's outputs{_told(outputs)} are finite."
         )
-        return Origin("nan_loss", None, evidence, loss_advice(outputs, labels))
+        return NanOrigin("nan_loss", None, evidence, loss_advice(outputs, labels))
 
-    def in_backward(self) -> Origin:
+    def in_backward(self) -> NanOrigin:
         """The row nearest the loss that is given a finite gradient and gives back none."""
         with contextlib.suppress(Exception):
             if origin := self._pull_back():
@@ -137,9 +137,9 @@ class Scene:
         if last:
             evidence += f" The last weight with a NaN or Inf gradient is {last.tag}."
         advice = f"Look at that layer, its regularizer and all after it. {GUARD_DOMAIN}"
-        return Origin("nan_gradient", last.row or None if last else None, evidence, advice)
+        return NanOrigin("nan_gradient", last.row or None if last else None, evidence, advice)
 
-    def _pull_back(self) -> Origin | None:
+    def _pull_back(self) -> NanOrigin | None:
         backend, model = self._backend, self._model
         execution = backend.training_execution(model)
         place = self._place("eager" if execution == "compiled" else execution)
@@ -155,7 +155,7 @@ class Scene:
             if call.dtypes[call.slots("out")[0]] == "float16" and is_steep:
                 return self._overflow(call, "The gradient of the loss")
             evidence = "The NaN began in the gradient of the loss, whose own value is finite."
-            return Origin("nan_loss", None, evidence, GUARD_DOMAIN)
+            return NanOrigin("nan_loss", None, evidence, GUARD_DOMAIN)
         seeds |= {s: keras.ops.ones_like(x) for s, x in trace.values.items() if s.role == "loss"}
         seeds = {slot: seed * (objective.scale or 1.0) for slot, seed in seeds.items()}
         edges = edges_of(trace, objective.reaches_inputs)
@@ -186,10 +186,10 @@ class Scene:
                     "The slope of a sqrt, norm or power at 0 is infinite, even in the branch that "
                     "a where drops. Add a small epsilon before it."
                 )
-                return Origin("nan_gradient", name or model.name, evidence, advice)
+                return NanOrigin("nan_gradient", name or model.name, evidence, advice)
         return None
 
-    def _overflow(self, call: Call, what: str) -> Origin:
+    def _overflow(self, call: Call, what: str) -> NanOrigin:
         name, labels = call.name or self._model.name, self._labels_span()
         evidence = (
             f"The NaN began in the backward pass of {name}. {what} is too large for "
@@ -199,7 +199,7 @@ class Scene:
         advice = "Scale the labels and the inputs to about 1"
         if call.compute_dtype == "float16":
             advice += ", or use mixed_bfloat16"
-        return Origin("nan_gradient", name, evidence, f"{advice}.")
+        return NanOrigin("nan_gradient", name, evidence, f"{advice}.")
 
     def _place(self, execution: str) -> LocalTarget:
         device = self._backend.training_device(self._model)

@@ -17,7 +17,7 @@ from kerasdebug.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Moment:
+class UpcomingStep:
     """A batch that is about to be trained on.
 
     Attributes:
@@ -38,7 +38,7 @@ class Moment:
 
 
 @dataclass(slots=True)
-class Outcome:
+class FinishedStep:
     """A call of `train_function` that has just ended, before any other callback hears of it.
 
     Attributes:
@@ -62,18 +62,18 @@ class Outcome:
     begins_epoch: bool
 
 
-class Observer(Protocol):
+class StepObserver(Protocol):
     def is_due(self, trained: int, is_held: bool) -> bool:
-        """Never in a step that a `Window` holds, though other workers may have to be told so."""
+        """Never in a step that a `ReservedSteps` holds, though other workers may have to be told so."""
 
-    def before_step(self, moment: Moment) -> None: ...
+    def before_step(self, moment: UpcomingStep) -> None: ...
 
     def after_step(self) -> None: ...
 
     def after_fit(self, trained: int) -> None: ...
 
 
-class Window(Protocol):
+class ReservedSteps(Protocol):
     """Steps that run with none of our work between them. What falls due waits for their end."""
 
     def takes(self, trained: int, origin: int, size: int) -> bool:
@@ -82,7 +82,7 @@ class Window(Protocol):
     def run(self, call: Function, *arguments: Any) -> Any:
         """Make the call that it has taken."""
 
-    def follow(self, outcome: Outcome) -> None:
+    def follow(self, outcome: FinishedStep) -> None:
         """Hears of a step before any follower does."""
 
 
@@ -97,7 +97,7 @@ class _Progress:
 _progress: "weakref.WeakKeyDictionary[Any, _Progress]" = weakref.WeakKeyDictionary()
 
 
-class Tap(keras.callbacks.Callback):
+class StepDispatcher(keras.callbacks.Callback):
     """Serves all our callbacks in one `fit`.
 
     It joins the end of Keras's list of callbacks. So no other callback runs, or raises, between
@@ -112,10 +112,10 @@ class Tap(keras.callbacks.Callback):
         self._trainer = model
         self._siblings = siblings
         self._backend = load_backend()
-        self._observers: list[Observer] = []
-        self._stepped: list[Observer] = []
-        self._followers: list[Callable[[Outcome], None]] = []
-        self._windows: list[Window] = []
+        self._observers: list[StepObserver] = []
+        self._stepped: list[StepObserver] = []
+        self._followers: list[Callable[[FinishedStep], None]] = []
+        self._windows: list[ReservedSteps] = []
         self._progress: _Progress | None = None
         self._before_epoch = 0
         self._groups = itertools.count()
@@ -123,26 +123,28 @@ class Tap(keras.callbacks.Callback):
         self._has_begun = False
 
     @staticmethod
-    def join(model: Any, observer: Observer, params: Mapping[str, Any]) -> "Tap":
+    def join(model: Any, observer: StepObserver, params: Mapping[str, Any]) -> "StepDispatcher":
         """Add an observer to the running `fit`. Call it from `on_train_begin`."""
         siblings = _running_callbacks()
         # One that has begun is left over from a fit that raised, in a list that is used again.
-        tap = next((x for x in siblings if isinstance(x, Tap) and not x._has_begun), None)
+        tap = next(
+            (x for x in siblings if isinstance(x, StepDispatcher) and not x._has_begun), None
+        )
         if tap is None:
-            siblings[:] = [x for x in siblings if not isinstance(x, Tap)]
-            tap = Tap(model, siblings)
+            siblings[:] = [x for x in siblings if not isinstance(x, StepDispatcher)]
+            tap = StepDispatcher(model, siblings)
             tap.set_params(params)
             siblings.append(tap)
         if observer not in tap._observers:
             tap._observers.append(observer)
         return tap
 
-    def follow(self, follower: Callable[[Outcome], None]) -> None:
+    def follow(self, follower: Callable[[FinishedStep], None]) -> None:
         """Tell it of every step, even if a callback such as `TerminateOnNaN` then raises."""
         if follower not in self._followers:
             self._followers.append(follower)
 
-    def reserve(self, window: Window) -> None:
+    def reserve(self, window: ReservedSteps) -> None:
         self._windows.append(window)
         self._followers.insert(0, window.follow)
 
@@ -204,7 +206,7 @@ class Tap(keras.callbacks.Callback):
             return _Progress(last.origin + last.trained)
         return _Progress(updates)
 
-    def _wrap(self, run: Callable[..., Any], trained: int, window: Window | None) -> None:
+    def _wrap(self, run: Callable[..., Any], trained: int, window: ReservedSteps | None) -> None:
         attributes = vars(self._trainer)
         original = attributes["train_function"]
         idle = time.perf_counter() - self._idle_since
@@ -229,7 +231,7 @@ class Tap(keras.callbacks.Callback):
         return result
 
     def _open(
-        self, due: list[Observer], original: Function, arguments: Any, trained: int, idle: float
+        self, due: list[StepObserver], original: Function, arguments: Any, trained: int, idle: float
     ) -> Any:
         try:
             pending = self._backend.open_step(self._trainer, arguments)
@@ -240,7 +242,7 @@ class Tap(keras.callbacks.Callback):
         assert self._progress is not None
         batch, waited = pending.batches[0], idle if pending.waited is None else pending.waited
         shares = pending.shares or [batch]
-        moment = Moment(trained, self._progress.origin, batch, shares, pending.state, waited)
+        moment = UpcomingStep(trained, self._progress.origin, batch, shares, pending.state, waited)
         try:
             for observer in due:
                 observer.before_step(moment)
@@ -266,7 +268,7 @@ class Tap(keras.callbacks.Callback):
     ) -> None:
         loss = _loss_in(self._backend.logs_in(result))  # This waits for the step to end.
         seconds, is_first = time.perf_counter() - began, not self.is_mid_epoch
-        outcome = Outcome(trained, glimpse, batches, result, loss, waited, seconds, is_first)
+        outcome = FinishedStep(trained, glimpse, batches, result, loss, waited, seconds, is_first)
         for follower in self._followers:
             follower(outcome)
 
