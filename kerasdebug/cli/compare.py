@@ -51,18 +51,23 @@ def run(args: argparse.Namespace) -> int:
     arrays = None if args.inputs is None else read_inputs(args.inputs)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+    import keras
+
     from kerasdebug.capture.entries import declared_inputs
     from kerasdebug.checker.compare import compare
     from kerasdebug.targets.request import load_model
 
     model = load_model(args.model)
     declared = declared_inputs(model)
+    structure = _input_nest(model, declared)
     if arrays is None:
-        arrays = sample_inputs(declared)
+        x = keras.tree.pack_sequence_as(structure, sample_inputs(declared))
         print("Using random inputs. Real ones (--inputs) show more faults.", file=sys.stderr)
+    else:
+        x = arrange(arrays, structure, declared)
     report = compare(
         model,
-        arrange(arrays, _input_nest(model, declared), declared),
+        x,
         args.target,
         reference=args.reference,
         layers=args.layers,

@@ -36,11 +36,11 @@ def read_inputs(location: str) -> dict[str, Array]:
     return {name: x.astype(x.dtype.newbyteorder("="), copy=False) for name, x in arrays.items()}
 
 
-def sample_inputs(declared: Sequence[Any]) -> dict[str, Array]:
-    """A seeded batch: normal floats, and integers of 0 or 1, which every embedding has."""
+def sample_inputs(declared: Sequence[Any]) -> list[Array]:
+    """Return a seeded array for each input: normal floats, or the 0 and 1 of every embedding."""
     if not declared:
         raise UsageError("This model doesn't declare its inputs. Pass a batch with --inputs.")
-    rng, arrays = np.random.default_rng(0), {}
+    rng, arrays = np.random.default_rng(0), []
     for tensor in declared:
         if None in tensor.shape[1:] or tensor.dtype == "string":
             raise UsageError(
@@ -49,28 +49,65 @@ def sample_inputs(declared: Sequence[Any]) -> dict[str, Array]:
             )
         shape = (tensor.shape[0] or _SAMPLE_EXAMPLES, *tensor.shape[1:])
         if "float" in tensor.dtype:
-            arrays[tensor.name] = rng.standard_normal(shape).astype("float32")
+            arrays.append(rng.standard_normal(shape).astype("float32"))
         else:
-            arrays[tensor.name] = rng.integers(0, 2, shape).astype(tensor.dtype)
+            arrays.append(rng.integers(0, 2, shape).astype(tensor.dtype))
     return arrays
 
 
 def arrange(arrays: Mapping[str, Array], structure: Any, declared: Sequence[Any]) -> Any:
-    """Put the arrays into the nest that the model takes: by name, or in `numpy.savez`'s order."""
+    """Return a file's arrays in the list or dict that the model takes.
+
+    Args:
+        arrays: The file's arrays, by name. `numpy.savez` calls unnamed ones `arr_0` and so on.
+        structure: The model's symbolic inputs, in that list or dict.
+        declared: The same inputs in a flat list, which is empty if the model declares none.
+    """
     import keras
 
-    in_order = [f"arr_{position}" for position in range(len(arrays))]
-    is_ordered = set(arrays) == set(in_order)
     if len(arrays) == 1 and len(declared) <= 1 and not isinstance(structure, dict):
         return next(iter(arrays.values()))
+    positions = [f"arr_{position}" for position in range(len(arrays))]
+    unnamed = [arrays[name] for name in positions] if set(arrays) == set(positions) else []
     if not declared:
-        return [arrays[name] for name in in_order] if is_ordered else dict(arrays)
-    names = [tensor.name for tensor in declared]
-    if len(arrays) == len(names) and (is_ordered or len(names) == 1):
-        names = in_order if is_ordered else list(arrays)
-    elif missing := [name for name in names if name not in arrays]:
+        return unnamed or dict(arrays)
+    paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
+    has_keys = any(isinstance(part, str) for path in paths for part in path)
+    own_names = [tensor.name for tensor in declared]
+    names = ["/".join(map(str, path)) for path in paths] if has_keys else own_names
+    if len(arrays) == len(declared) == 1:
+        flat = list(arrays.values())
+    elif len(unnamed) == len(declared):
+        # Keras sorts a dict by its keys, so the order in which it was written is not known.
+        flat = _by_shape(unnamed, declared, names) if has_keys else unnamed
+    else:
+        flat = _by_name(arrays, names, own_names)
+    return keras.tree.pack_sequence_as(structure, flat)
+
+
+def _by_name(arrays: Mapping[str, Array], *namings: Sequence[str]) -> list[Array]:
+    """Return the arrays under the first list of names that the file has in full."""
+    for names in namings:
+        if arrays.keys() >= set(names):
+            return [arrays[name] for name in names]
+    missing = next(name for name in namings[0] if name not in arrays)
+    raise UsageError(
+        f"--inputs has no array named {missing!r}. The model's inputs are "
+        f"{', '.join(namings[0])}; the file has {', '.join(arrays) or 'one unnamed array'}."
+    )
+
+
+def _by_shape(arrays: list[Array], declared: Sequence[Any], names: Sequence[str]) -> list[Array]:
+    """Return for each input the one array whose examples have its shape."""
+
+    def fits(array: Array, tensor: Any) -> bool:
+        sizes = zip(array.shape[1:], tensor.shape[1:], strict=False)
+        return array.ndim == len(tensor.shape) and all(b in (a, None) for a, b in sizes)
+
+    choices = [[at for at, x in enumerate(arrays) if fits(x, tensor)] for tensor in declared]
+    if sorted(choices) != [[at] for at in range(len(arrays))]:
         raise UsageError(
-            f"--inputs has no array named {missing[0]!r}. The model's inputs are "
-            f"{', '.join(names)}; the file has {', '.join(arrays) or 'one unnamed array'}."
+            "--inputs has unnamed arrays, but the model takes a dict, and their shapes don't tell "
+            f"which is which. Name them: numpy.savez(file, {'=..., '.join(names)}=...)."
         )
-    return keras.tree.pack_sequence_as(structure, [arrays[name] for name in names])
+    return [arrays[at] for (at,) in choices]
