@@ -48,6 +48,23 @@ def test_a_pbtxt_reads_the_same_however_it_was_saved(encoding, saved, tmp_path):
     assert kd.describe(tmp_path / "graph.pbtxt") == kd.describe(saved / "graph.pb")
 
 
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-32"),
+        lambda text: f"\ufeff{text}".encode("utf-32-be"),
+        lambda text: f"\ufeff{text}".encode("utf-8-sig"),
+        lambda text: text.encode("cp1252"),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.replace("\n", "\r\r\n").encode(),
+        lambda text: f"{text}\x1a\0\0".encode(),
+    ],
+)
+def test_a_pbtxt_from_an_unusual_editor_reads_the_same(save, saved, tmp_path):
+    (tmp_path / "graph.pbtxt").write_bytes(save("# Größe\n" + (saved / "graph.pbtxt").read_text()))
+    assert kd.describe(tmp_path / "graph.pbtxt") == kd.describe(saved / "graph.pb")
+
+
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("share", [0.31, 0.93])
 def test_a_cut_file_is_called_that(name, share, saved, tmp_path, capsys):
