@@ -28,7 +28,9 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
         "--json", dest="format", action="store_const", const="json", help="short for --format json"
     )
     parser.add_argument(
-        "--all", action="store_true", help="keep constants, initializers, savers and optimizers"
+        "--all",
+        action="store_true",
+        help="keep constants, initializers, savers, optimizers and summaries",
     )
     parser.add_argument(
         "--depth", type=int, metavar="N", help="fold neighbours whose names agree in N parts"

@@ -37,11 +37,17 @@ _UPKEEP_OPS = re.compile(
     r"NoOp|Assign.*|(Resource)?(Sparse)?Apply.*|(Resource)?Scatter(Nd)?(Update|Add|Sub)"
     r"|Save(V2|Slices)?|Restore(V2|Slice)?|MergeV2Checkpoints|VarIsInitializedOp"
     r"|IsVariableInitialized|(Initialize|LookupTableImport).*"
+    r"|(Write)?(Scalar|Histogram|Image|Audio|Tensor|Merge|Graph|RawProto)Summary(V2)?"
+    r"|WriteSummary|(Create|Flush|Close)?Summary(File|Db)?Writer"
 )
 _UPKEEP_NAMES = re.compile(
     r"(^|/)(gradients(_\d+)?|gradient_tape|Initializer)/|^save(_\d+)?/(filename|Const)$"
     r"|^saver_filename$"
 )
+# What TensorFlow computes from the data for a summary or a moving average. A model may use these
+# too, so they are left out only where nothing else needs them.
+_STATISTICS_NAMES = re.compile(r"(^|/)(zero_fraction|AssignMovingAvg)(_\d+)?/")
+_QUEUE_SIZES = ("QueueSize", "QueueSizeV2")
 # Freezing turns a variable into a constant, but keeps the name of its read.
 _READ = re.compile(r"(/read|ReadVariableOp(_\d+)?)$")
 _CALL_SCOPE = re.compile(r"(?<![^/])(Stateful)?PartitionedCall(_\d+)?/")
@@ -146,7 +152,7 @@ def _operation(graph: FlatGraph, name: str, node: Node, is_end: bool) -> Operati
 
 
 def _without_upkeep(graph: FlatGraph, sources: Mapping[str, Sequence[str]]) -> set[str]:
-    """Leave out initializers, savers and optimizers, with all that is there only for them."""
+    """Return the nodes but for initializers, savers, optimizers, summaries and their helpers."""
     users = defaultdict(list)
     for name, feeding in sources.items():
         for source in feeding:
@@ -160,7 +166,8 @@ def _without_upkeep(graph: FlatGraph, sources: Mapping[str, Sequence[str]]) -> s
         if node.op in _INPUTS or (not sources[name] and node.op not in ("Const", *_VARIABLES))
         if not _is_handle(node.definition)
     ]
-    has_data = set(sources_first(feeds, users.__getitem__))
+    statistics = {n for n in nodes if _STATISTICS_NAMES.search(n) or nodes[n].op in _QUEUE_SIZES}
+    has_data = set(sources_first(feeds, lambda name: set(users[name]) - statistics))
     for name in reversed(sources_first(nodes, sources.__getitem__)):
         is_idle = bool(users[name]) or nodes[name].op in _COPIES
         if name not in has_data and is_idle and dropped.issuperset(users[name]):

@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from kerasdebug.structure.nodes import CONTROL, Node, Output, Shape, Source
 from kerasdebug.text import count, printable
 
-# A cell this much longer than its column's median sticks out, and doesn't widen every line.
-_MAX_PADDING = 20
+# A longer name loses its middle. Its end says the most.
+_MAX_NAME, _NAME_START = 64, 16
+# A longer cell, such as a list of many inputs, sticks out and doesn't widen every line.
+_MAX_COLUMN = len("<- ") + _MAX_NAME
 _MAX_LISTED_OUTPUTS = 20
 
 
@@ -28,10 +31,14 @@ class Lines:
         sizes = f"{count(inputs, 'input')}, {count(len(self._nodes) - inputs, 'node')}"
         more = ",..." * (len(outputs) > _MAX_LISTED_OUTPUTS)
         results = f"; output {self.sources(outputs[:_MAX_LISTED_OUTPUTS])}{more}" * bool(outputs)
+        if any(len(node.name) > _MAX_NAME for node in self._nodes):
+            notes = [*notes, "Long names are shortened. --format json has them in full."]
         return [printable(f"# {line}") for line in (f"{format}: {sizes}{results}", *notes)]
 
     def table(self) -> list[str]:
-        rows = [self._cells(place) for place in range(len(self._nodes))]
+        """Return a line for each node, in columns."""
+        short = Lines([_with_short_name(node) for node in self._nodes])
+        rows = [short._cells(place) for place in range(len(self._nodes))]
         widths = [_width(column) for column in zip(*rows, strict=True)]
         digits = len(str(len(rows)))
         return [
@@ -72,9 +79,15 @@ class Lines:
         return [cell if cell.isprintable() else printable(cell) for cell in cells]
 
 
+def _with_short_name(node: Node) -> Node:
+    if len(node.name) <= _MAX_NAME:
+        return node
+    start = f"{node.name[:_NAME_START]}..."
+    return replace(node, name=start + node.name[len(start) - _MAX_NAME :])
+
+
 def _width(column: Sequence[str]) -> int:
-    lengths = sorted(map(len, column))
-    return max(n for n in lengths if n <= lengths[len(lengths) // 2] + _MAX_PADDING)
+    return max((len(cell) for cell in column if len(cell) <= _MAX_COLUMN), default=0)
 
 
 def shapes_text(shapes: Iterable[Shape | None]) -> str:
