@@ -8,8 +8,11 @@ JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -q
 # The torch release that the tests are run with. pip takes a CPU build where one is offered.
 PINS ?= torch==2.13.0
+HUB_VENV ?= .venv-hub
+HUB_MODELS ?= $(addprefix hub/,DistilBert GPT2 Llama Gemma T5 Whisper ViT ResNet ResNet-18)
 
-.PHONY: demo test test-quick test-thorough test-gpu test-oldest pytest lint browser benchmarks clean
+.PHONY: demo test test-quick test-thorough test-gpu test-oldest pytest lint browser clean
+.PHONY: benchmarks benchmark-hub
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py --log-dir logs/demo
@@ -57,8 +60,12 @@ benchmarks: $(VENV)/.test browser
 	@for script in $$(grep -l __main__ benchmarks/*.py); do \
 		$(BIN)/python -m benchmarks.$$(basename $$script .py) || exit 1; done
 
+benchmark-hub: $(HUB_VENV)/.hub
+	KERAS_BACKEND=tensorflow $(HUB_VENV)/bin/python -m benchmarks.accuracy healthy \
+		--models $(HUB_MODELS) --targets jax torch mixed_float16 mixed_bfloat16
+
 clean:
-	rm -rf .venv .venv-oldest build dist *.egg-info .*_cache .hypothesis
+	rm -rf .venv .venv-oldest .venv-hub build dist *.egg-info .*_cache .hypothesis
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -69,4 +76,13 @@ $(VENV)/.demo: setup.py | $(BIN)/python
 
 $(VENV)/.test: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[jax,torch,onnx,litert,test,lint]" $(PINS)
+	touch $@
+
+# This keras-hub doesn't import with Keras 3.16. Its backbones work without tensorflow-text,
+# which would choose the version of TensorFlow.
+$(HUB_VENV)/.hub: setup.py
+	$(PYTHON) -m venv $(HUB_VENV)
+	$(HUB_VENV)/bin/python -m pip install -q -e ".[jax,torch,benchmarks]" $(PINS) \
+		keras==3.15.1 regex sentencepiece tokenizers
+	$(HUB_VENV)/bin/python -m pip install -q --no-deps keras-hub==0.32.0
 	touch $@

@@ -15,15 +15,45 @@ def is_confirmed(
     model: Any, x: Any, report: kd.Report, fault: kd.LayerDiff, target: str, upstream: Any
 ) -> bool:
     """`upstream` is the gradient at the layer's output, for a backward fault."""
-    layer = model
-    for name in fault.name.split("/"):
-        layer = next((each for each in layer._layers if each.name == name), None)
-        if layer is None:
-            return False
+    layer = _layer_at(model, fault.name)
+    if layer is None:
+        return False
+    if fault.verdict == "nonfinite" and _overflows_when_rebuilt(model, x, fault.name, target):
+        return True
     if target == "litert:int8":
         spoil = _without_scores if "inner values" in fault.symptom else _rounded_output
         return _wrecks(model, x, spoil(layer))
     return _is_lost_in_16_bits(layer, report.values(fault.index), fault.phase, target, upstream)
+
+
+def _layer_at(model: Any, path: str) -> Any:
+    layer = model
+    for name in path.split("/"):
+        layer = next((each for each in layer._layers if each.name == name), None)
+        if layer is None:
+            break
+    return layer
+
+
+def _overflows_when_rebuilt(model: Any, x: Any, path: str, target: str) -> bool:
+    """Whether a layer gives NaN or infinity in 16 bits, on arguments that are fine in float32.
+
+    This is for a model whose config takes one policy for all layers, as keras-hub's do.
+    """
+    if target.removeprefix("mixed_") not in _STEPS or "dtype" not in model.get_config():
+        return False
+    twin = type(model).from_config({**model.get_config(), "dtype": target})
+    twin.set_weights(model.get_weights())
+    layer, narrow = _layer_at(model, path), _layer_at(twin, path)
+    with mock.patch.object(layer, "call", wraps=layer.call) as call:
+        model(x)
+    args, kwargs = call.call_args
+
+    def is_finite(nest: Any) -> bool:
+        tensors = filter(tf.is_tensor, tf.nest.flatten(nest))
+        return all(np.isfinite(np.float64(tensor)).all() for tensor in tensors)
+
+    return is_finite(layer(*args, **kwargs)) and not is_finite(narrow(*args, **kwargs))
 
 
 def _wrecks(model: Any, x: Any, change: Any) -> bool:

@@ -11,9 +11,9 @@ from unittest import mock
 
 import keras
 import numpy as np
-from keras import layers, ops
+from keras import layers
 
-Built = tuple[keras.Model, Any]
+from benchmarks.batches import Built, imagenet_photos, photos
 
 # The smallest size that each takes, and a narrow variant where there is one.
 _APPLICATIONS: dict[str, tuple[int, dict[str, Any]]] = {
@@ -33,16 +33,6 @@ _TEXT = (
     "closed. We walked up the hill to the only hotel, where the owner gave us soup and bread and "
     "told us that the next boat would not leave until Monday morning."
 )
-
-
-def photos(count: int, size: int) -> Any:
-    """Crops of scikit-learn's two sample photos, from 0 to 255."""
-    from sklearn.datasets import load_sample_images
-
-    images, random = load_sample_images().images, np.random.default_rng(0)
-    corners = zip(random.integers(0, 100, count), random.integers(100, 220, count), strict=True)
-    crops = [images[n % 2][y : y + 320, x : x + 320] for n, (y, x) in enumerate(corners)]
-    return ops.convert_to_numpy(ops.image.resize(np.float32(crops), (size, size), antialias=True))
 
 
 def application(name: str) -> Built:
@@ -111,8 +101,7 @@ def resnet18(size: int = 64) -> Built:
     head = layers.Dense(1000, name="fc")
     model = keras.Model(inputs, head(layers.GlobalAveragePooling2D()(x)), name="resnet18")
     head.set_weights([stored("fc.weight").T, stored("fc.bias")])
-    mean, spread = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-    return model, (photos(4, size) / 255 - mean) / spread
+    return model, imagenet_photos(4, size)
 
 
 @keras.saving.register_keras_serializable("benchmarks")
@@ -176,3 +165,7 @@ HEALTHY: dict[str, Callable[[], Built]] = {
     "ResNet-18": resnet18,
     "DistilGPT-2": functools.partial(gpt2, "distilbert/distilgpt2"),
 }
+with contextlib.suppress(ImportError):  # keras-hub imports only with certain versions of Keras.
+    from benchmarks.hub_models import HUB_MODELS
+
+    HEALTHY |= HUB_MODELS
