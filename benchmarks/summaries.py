@@ -128,13 +128,13 @@ def quiet_step_cost(logs: str) -> float:
         def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
             spent.append(0.0)
 
-    # The tap's time, less that of the step which it wraps.
+    # The dispatcher's time, less that of the step which it wraps.
     model, callback, wrap = build_model(), Timed(logs), StepDispatcher._wrap
     model.make_train_function()
     model.train_function = timed(model.train_function, -1)
     callback.on_train_batch_end = timed(callback.on_train_batch_end)
     with mock.patch.object(
-        StepDispatcher, "_wrap", lambda tap, run, *rest: wrap(tap, timed(run), *rest)
+        StepDispatcher, "_wrap", lambda self, run, *rest: wrap(self, timed(run), *rest)
     ):
         step_times(model, 40, callback)
     return statistics.mean(spent[1:])

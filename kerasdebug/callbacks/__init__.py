@@ -1,1 +1,1 @@
-"""Keras callbacks. They decide when to look, and nothing else."""
+"""The Keras callbacks: they choose the steps to check or log, and print what is found."""

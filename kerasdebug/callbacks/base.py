@@ -27,7 +27,14 @@ from kerasdebug.events.remote.spool import finish_uploads
 
 
 class WatchingCallback(FailureGuard, keras.callbacks.Callback):
-    """A callback that looks at the steps that are due."""
+    """The base of `DiffCallback` and `SummaryCallback`.
+
+    A subclass implements `_begin`, `_on_due_step` and `_finish`. This class calls them at the start
+    of `fit`, before each step that is due, and at the end.
+
+    Attributes:
+        log_dir: The log directory, as it was given.
+    """
 
     def __init__(
         self, log_dir: str | os.PathLike[str], schedule: Schedule, initial_step: int | None
@@ -35,58 +42,63 @@ class WatchingCallback(FailureGuard, keras.callbacks.Callback):
         super().__init__()
         if not isinstance(log_dir, str | os.PathLike):
             raise UsageError(f"log_dir={log_dir!r} must be a string or a Path.")
+        load_backend()  # Raises for a backend that is not supported.
         self.log_dir = log_dir
         self._schedule = schedule
         self._initial_step = whole_number(initial_step, "initial_step", least=0)
-        self._setting_names: list[str] = []
+        self._setting_names: list[str] = []  # The attributes from before the first `fit`.
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what a copy or a pickle holds: the settings, and nothing of an earlier `fit`."""
         settings = {name: vars(self)[name] for name in self._setting_names or vars(self)}
-        return settings | vars(keras.callbacks.Callback())
+        return {**settings, **vars(keras.callbacks.Callback())}
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._setting_names = self._setting_names or list(vars(self))
-        # SavedCall, because on JAX each use of `self.model` copies the whole state back.
+        self._backend = load_backend()
+        # On JAX, each use of `self.model` copies the whole training state back into the model.
         self._trainer = self.model
-        self._engine = engine_of(load_backend(), self._trainer)
+        self._engine = engine_of(self._backend, self._trainer)
         self._team = team = self._engine.team
-        self._origin = self._initial_step
+        self._first_step = self._initial_step
         self._has_trained = False
         self._warned = set()
-        self._warnings: list[str] = []
+        self._pending_warnings: list[str] = []
         team.call_the_roll(type(self).__name__)
         with team.together(lambda error: True):
             team.require_same(self._shared_settings())
             self._folder = prepare_log_dir(self.log_dir) if team.is_chief else None
             self._begin()
         self._schedule.reset()
-        self._tap = StepDispatcher.join(self._trainer, _CallbackObserver(self), self.params or {})
-        self._drift = DriftDetector.of(self._tap)
-        self._drift.keep_in(self._folder)
+        observer = _CallbackObserver(self)
+        self._dispatcher = StepDispatcher.join(self._trainer, observer, self.params or {})
+        self._drift = DriftDetector.shared_by(self._dispatcher)
+        self._drift.add_log_dir(self._folder)
 
     def _shared_settings(self) -> Mapping[str, Any]:
-        """What must be the same on every worker, for them to meet at the same points."""
+        """Return the settings that every worker must share, or some would wait for the others."""
         raise NotImplementedError
 
     def _begin(self) -> None:
-        """Reset the state of one `fit`, and check what can be checked without a batch."""
+        """Reset the state of one `fit`, and validate the arguments that need no batch."""
         raise NotImplementedError
 
-    def _look(self, step: int, moment: UpcomingStep) -> None:
+    def _on_due_step(self, step: int, upcoming: UpcomingStep) -> None:
+        """Check or log a step that is due, before the model trains on its batch."""
         raise NotImplementedError
 
     def _finish(self, step: int) -> None:
+        """End the `fit`. `step` is the number that its next step would have had."""
         raise NotImplementedError
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         has_bar = (self.params or {}).get("verbose") in (1, "auto")
         if self._team.is_chief:
-            terminal.say(text, over_bar=has_bar and self._tap.is_mid_epoch)
+            terminal.say(text, over_bar=has_bar and self._dispatcher.is_mid_epoch)
 
     @contextlib.contextmanager
-    def _together(self, topic: str, what: str) -> Iterator[None]:
-        """A guard for a block with exchanges: a failure on one worker ends it on all."""
+    def _guard_all_workers(self, topic: str, what: str) -> Iterator[None]:
+        """Guard a block in which the workers exchange data. A failure on one ends it on all."""
         with self._guard(topic, what):
             try:
                 with self._team.together(self._is_fatal):
@@ -97,63 +109,63 @@ class WatchingCallback(FailureGuard, keras.callbacks.Callback):
     def _is_fatal(self, error: Exception) -> bool:
         return isinstance(error, UsageError) and self._may_raise(error)
 
-    def _watch_replicas(self, trained: int, step: int, state: Mapping[int, Tensor]) -> None:
+    def _compare_replicas(self, trained: int, step: int, state: Mapping[int, Tensor]) -> None:
         if not self._engine.has_replicas:
             return
-        with self._together("drift", f"The replicas could not be compared at step {step}"):
-            if finding := self._drift.look(self._engine, self._trainer, state, trained, step):
-                self._say(str(finding))
+        with self._guard_all_workers("drift", f"The replicas could not be compared at step {step}"):
+            if finding := self._drift.compare(self._engine, self._trainer, state, trained, step):
+                self._print(str(finding))
         with self._guard("store", "The replicas' drift could not be stored"):
             self._drift.store()
 
     def _warn(self, message: str) -> None:
-        self._warnings.append(message)
+        self._pending_warnings.append(message)
 
     def _may_raise(self, error: UsageError) -> bool:
         return not self._has_trained and not isinstance(error, ReferenceFailed)
 
 
 class _CallbackObserver:
-    """A callback as the tap sees it."""
+    """Implements `StepObserver` for a callback, so that the callback gains no public methods."""
 
     def __init__(self, callback: WatchingCallback) -> None:
         self._callback = callback
-        self._agreement = SharedSchedule(callback._schedule, callback._team)
+        self._shared_schedule = SharedSchedule(callback._schedule, callback._team)
 
-    def is_due(self, trained: int, is_held: bool) -> bool:
+    def is_due(self, trained: int, is_reserved: bool) -> bool:
         callback = self._callback
-        step = (callback._origin or 0) + trained
+        step = (callback._first_step or 0) + trained
         if callback._team.is_alone:
-            return not is_held and callback._schedule.is_due(step, time.monotonic())
-        if self._agreement.may_be_due(trained):
-            with callback._guard("team", f"Nothing is watched from step {step} on"):
-                return self._agreement.is_due(trained, step, time.monotonic(), is_held)
+            return not is_reserved and callback._schedule.is_due(step, time.monotonic())
+        if self._shared_schedule.should_ask(trained):
+            with callback._guard("team", f"Nothing is checked or logged from step {step} on"):
+                return self._shared_schedule.is_due(trained, step, time.monotonic(), is_reserved)
         return False
 
-    def before_step(self, moment: UpcomingStep) -> None:
+    def before_step(self, upcoming: UpcomingStep) -> None:
         callback, start = self._callback, time.monotonic()
-        if callback._origin is None:
-            callback._origin = moment.origin
-        step = callback._origin + moment.trained
-        # A bad argument that only one worker meets must raise on all.
+        if callback._first_step is None:
+            callback._first_step = upcoming.first_step
+        step = callback._first_step + upcoming.trained
+        # A bad argument that only one worker meets must raise on all of them.
         with contextlib.suppress(WorkerFailed), callback._team.together(callback._is_fatal):
-            callback._look(step, moment)
-            callback._watch_replicas(moment.trained, step, moment.state)
+            callback._on_due_step(step, upcoming)
+            callback._compare_replicas(upcoming.trained, step, upcoming.state)
         now = time.monotonic()
         callback._schedule.mark_done(step, now, now - start)
 
     def after_step(self) -> None:
-        # Warnings wait for the step: if the model can't run at all, Keras's error says it better.
+        # We warn only after the step has run. If the model can't run, Keras's own error is clearer.
         callback = self._callback
         callback._has_trained = True
-        while callback._warnings:
-            warnings.warn(callback._warnings.pop(0), KerasDebugWarning, stacklevel=2)
+        while callback._pending_warnings:
+            warnings.warn(callback._pending_warnings.pop(0), KerasDebugWarning, stacklevel=2)
 
     def after_fit(self, trained: int) -> None:
         callback = self._callback
-        if callback._has_trained and callback._origin is not None:
-            callback._watch_replicas(trained, callback._origin + trained, {})
-            callback._finish(callback._origin + trained)
+        if callback._has_trained and callback._first_step is not None:
+            callback._compare_replicas(trained, callback._first_step + trained, {})
+            callback._finish(callback._first_step + trained)
             self.after_step()
             if callback._folder:
                 finish_uploads(callback._folder)

@@ -1,4 +1,4 @@
-"""What the terminal says about one target in the course of a `fit`."""
+"""Words the lines that the terminal shows about one target during training."""
 
 import re
 from collections import defaultdict
@@ -17,13 +17,13 @@ _DEVICE = re.compile(r"[a-z]pu(:[0-9]+)?")
 
 @dataclass
 class ConsoleReporter:
-    """Follows the reports of one target.
+    """Is given each report of one target, and returns the lines to print.
 
     Attributes:
-        label: Starts each line when there are several targets.
-        devices: Those that are checked, on all the workers.
-        failed: Checks that ended in an error.
-        unstored: Checks that could not be written.
+        label: The text that starts each line when there are several targets.
+        devices: The names of the devices that are checked, on all the workers.
+        failed: How many checks ended in an error.
+        unstored: How many checks could not be written to the log directory.
     """
 
     label: str = ""
@@ -40,18 +40,18 @@ class ConsoleReporter:
     _has_said_outputs_differ: bool = False
 
     def title(self, side: Side) -> str:
-        """The target's name, from the side of any one device."""
+        """Return the target's name, given its description on any one of its devices."""
         if len(self.devices) < 2:
             return str(side)
         words = (x for x in side.words.split("+") if not _DEVICE.fullmatch(x))
         return "+".join(words) + self._on(self.devices)
 
     def add(self, step: int, report: Report) -> list[str]:
-        """Take in a check, and give a line for each layer that is at fault for the first time."""
+        """Count a check, and return a line for each layer that is at fault for the first time."""
         return self.add_all(step, {"": report})
 
     def add_all(self, step: int, reports: Mapping[str, Report]) -> list[str]:
-        """Likewise, for a check on each of these devices. A line speaks for them all."""
+        """Like `add`, with a report for each device. One line covers all the devices."""
         self._checks += bool(reports)
         rows = [row for report in reports.values() for row in report.layers]
         self._verdict = self._verdict.after(step, rows, [x.output for x in reports.values()])
@@ -95,6 +95,7 @@ class ConsoleReporter:
         return [x for x, verdict in self._device_verdicts.items() if verdict.status in statuses]
 
     def _on(self, some: Collection[str]) -> str:
+        """Return words such as " on cpu:1", or nothing if there is only one device."""
         if len(self.devices) < 2:
             return ""
         if len(some) == len(self.devices):
@@ -122,6 +123,7 @@ class ConsoleReporter:
         return f"no fault in {layers} over {checks}{self._on(self._devices_with('agrees'))}."
 
     def summary(self) -> str:
+        """Return the closing line: the culprit or the agreement, and what was not checked."""
         text = self._conclusion()
         faulty = self._devices_with("layer at fault", "outputs differ")
         if faulty and (where := self._on(faulty)):
@@ -134,9 +136,10 @@ class ConsoleReporter:
         if self._unchecked_layers:
             name, cause = next(iter(self._unchecked_layers.items()))
             layers = count(len(self._unchecked_layers), "layer")
-            text += f" Unchecked at times: {layers} ({name}: {cause})"
+            text += f" Unchecked in one or more checks: {layers} ({name}: {cause})"
         if self._why_outputs_unchecked and self._verdict.status != "outputs unchecked":
-            text += f" The outputs were unchecked at times: {self._why_outputs_unchecked}"
+            why = self._why_outputs_unchecked
+            text += f" The outputs were unchecked in one or more checks: {why}"
         if self.failed:
             text += f" {count(self.failed, 'check')} failed."
         if self.unstored:

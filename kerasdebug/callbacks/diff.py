@@ -13,7 +13,6 @@ from kerasdebug.callbacks.dispatcher import UpcomingStep
 from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
 from kerasdebug.callbacks.target_checker import CheckSettings, DeviceChecker, TargetChecker
 from kerasdebug.capture import entries
-from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.checker.options import LayerChoice, Options
 from kerasdebug.diff.selection import IndexSelection
@@ -25,7 +24,7 @@ from kerasdebug.targets.request import Request
 
 
 class DiffCallback(WatchingCallback):
-    """Finds the layer that gives other numbers on a target than on a reference, and the step.
+    """Finds which layer gives different numbers on a target, and from which step.
 
     Example:
         model.fit(x, y, callbacks=[kerasdebug.DiffCallback()])  # tensorboard --logdir logs
@@ -47,14 +46,15 @@ class DiffCallback(WatchingCallback):
         layers: Globs over layer paths, or a predicate of the layer. The default is every layer.
         training: Whether layers run in training mode. Dropout gets one mask for both sides.
         gradients: Whether to compare each layer's gradients too, from the real loss and loss
-            scale. The default follows `training`. LiteRT and ONNX have neither.
-        tolerance: Multiplies every limit.
+            scale. The default follows `training`. LiteRT and ONNX have no training mode and
+            no gradients.
+        tolerance: Multiplies every limit on how far the two sides may differ.
         keep_float32: Like `layers`: the layers that run in float32 whatever the precision.
         tensors: The layers whose values are stored, as in "0-9,faults". These are training data:
             None stores none.
         max_bytes: The most that stored values may take, for each target.
         stop_on_fault: Whether to end training after the step at which a fault is found.
-        initial_step: The first step's number. The default follows the optimizer.
+        initial_step: The first step's number. The default continues the optimizer's count.
         max_memory: The bytes of tensors that a check holds in memory. The rest goes to a
             temporary file. The default is a quarter of the machine's memory.
     """
@@ -90,14 +90,13 @@ class DiffCallback(WatchingCallback):
                 f"{files[0]} keeps the weights that it was exported with, so it can't follow the "
                 "training. Name its runtime, as in target='litert', or use kerasdebug.compare."
             )
-        load_backend()  # Raises for a backend that is not supported.
-        self._recipe = CheckSettings(
+        self._settings = CheckSettings(
             tuple(requests),
             Request.parse(reference, "reference"),
             Options.parse(layers, keep_float32, tolerance, gradients, max_memory),
             bool(training),
             whole_number(max_examples, "max_examples", least=1),
-            is_bare=target is None and reference is None,
+            uses_default_sides=target is None and reference is None,
             has_data=data is not None,
         )
         self._data = data
@@ -106,100 +105,80 @@ class DiffCallback(WatchingCallback):
         self._stop_on_fault = stop_on_fault
 
     def _shared_settings(self) -> Mapping[str, Any]:
-        return {
-            "The number of targets": len(self._recipe.targets),
-            "stop_on_fault": self._stop_on_fault,
-        }
+        targets = len(self._settings.targets)
+        return {"The number of targets": targets, "stop_on_fault": self._stop_on_fault}
 
     def _begin(self) -> None:
-        team, model = self._team, self._trainer
-        self._sweeps = [
-            TargetChecker(self._recipe, self._engine, model, x) for x in self._recipe.targets
-        ]
-        tracks = (sweep.tracks for sweep in self._sweeps)
-        devices = [[*chain(*team.gather([*map(self._name, each)]))] for each in tracks]
-        self._ledger = CheckLog(self._folder, devices, self._tensors, self._max_bytes)
-        for track in self._tracks() if self._data is not None else ():
-            track.batch = entries.as_batch(model, self._data)
-        # The chief stores its own values straight away.
+        team, model, settings = self._team, self._trainer, self._settings
+        self._targets = [TargetChecker(settings, self._engine, model, x) for x in settings.targets]
+        own_devices = ([*map(self._device_name, x.device_checkers)] for x in self._targets)
+        all_devices = [[*chain(*team.gather(names))] for names in own_devices]
+        self._check_log = CheckLog(self._folder, all_devices, self._tensors, self._max_bytes)
+        if self._data is not None:
+            for checker in self._device_checkers():
+                checker.batch = entries.as_batch(model, self._data)
+        # The chief stores its own values at once, so it sends none.
         self._packer = ValuePacker(IndexSelection.parse(None) if team.is_chief else self._tensors)
 
-    def _tracks(self) -> list[DeviceChecker]:
-        return [track for sweep in self._sweeps for track in sweep.tracks]
+    def _device_checkers(self) -> list[DeviceChecker]:
+        return [checker for target in self._targets for checker in target.device_checkers]
 
-    def _name(self, track: DeviceChecker) -> str:
-        return self._team.name_device(track.place, self._team.rank)
+    def _device_name(self, checker: DeviceChecker) -> str:
+        return self._team.name_device(checker.place, self._team.rank)
 
-    def _look(self, step: int, moment: UpcomingStep) -> None:
+    def _on_due_step(self, step: int, upcoming: UpcomingStep) -> None:
         ready: list[DeviceChecker] | None = None
         with self._guard("batch", f"Step {step} could not be checked"):
             if not self._has_trained:
-                entries.build_for_batch(load_backend(), self._trainer, moment.batch)
-            state = self._engine.whole_state(moment.state)
-            ready = self._hand_out_batch(moment) if self._data is None else self._tracks()
+                entries.build_for_batch(self._backend, self._trainer, upcoming.batch)
+            state = self._engine.whole_state(upcoming.state)
+            ready = self._hand_out(upcoming) if self._data is None else self._device_checkers()
         if ready is None:
             # The guard has warned. These count as failed checks, and nothing is stored.
-            sweeps = enumerate(self._sweeps)
-            checks = [CheckResult(at, self._name(x)) for at, sweep in sweeps for x in sweep.tracks]
+            checks = [
+                CheckResult(number, self._device_name(checker))
+                for number, target in enumerate(self._targets)
+                for checker in target.device_checkers
+            ]
         else:
-            checks = self._check_own(step, state, ready, closing=False)
+            checks = self._check_and_store(step, state, ready, closing=False)
         self._share_and_print(step, checks, closing=False)
 
-    def _hand_out_batch(self, moment: UpcomingStep) -> list[DeviceChecker]:
-        """Give each device its share of the batch, and return those that got any example."""
-        whole = load_backend().copy_batch(self._engine.whole(moment.batch))
-        shares = self._engine.device_batches(whole, moment.batch, moment.shares)
+    def _hand_out(self, upcoming: UpcomingStep) -> list[DeviceChecker]:
+        """Give each checker its device's share of the batch. Return those that got an example."""
+        whole = self._backend.copy_batch(self._engine.whole(upcoming.batch))
+        shares = self._engine.device_batches(whole, upcoming.batch, upcoming.shares)
         ready = []
-        for track in self._tracks():
-            if examples_in(batch := shares[track.device] if track.device else whole):
-                track.batch = batch
-                ready.append(track)
+        for checker in self._device_checkers():
+            if examples_in(batch := shares[checker.device] if checker.device else whole):
+                checker.batch = batch
+                ready.append(checker)
         return ready
 
     def _finish(self, step: int) -> None:
         try:
-            ready = [track for track in self._tracks() if track.batch is not None]
-            checks = self._check_own(step, {}, ready, closing=True)
+            ready = [checker for checker in self._device_checkers() if checker.batch is not None]
+            checks = self._check_and_store(step, {}, ready, closing=True)
             self._share_and_print(step, checks, closing=True)
         finally:
-            for track in self._tracks():
-                track.close()
-        for story in self._ledger.stories:
-            self._say(story.summary())
-        self._sweeps = []
+            for checker in self._device_checkers():
+                checker.close()
+        for reporter in self._check_log.reporters:
+            self._print(reporter.summary())
+        self._targets = []
 
-    def _share_and_print(self, step: int, checks: list[CheckResult], closing: bool) -> None:
-        is_faulty = any(check.is_faulty for check in checks)
-        with self._together("team", f"The other workers' checks at step {step} are missing"):
-            others = self._team.gather(checks, *check_results.KINDS)
-            del others[self._team.rank]
-            for check in chain(*others):
-                self._store(check.unpacked(), step, closing)
-                checks.append(check)
-        if not self._has_trained:
-            if any(track.is_substitute for track in self._tracks()):
-                self._say("training is the reference itself, so mixed_float16 is checked instead.")
-            for line in self._ledger.announce(checks):
-                self._say(line)
-        for line in self._ledger.tell(step, checks):
-            self._say(line)
-        for topic, message in chain(*(warnings_of(check, step) for check in checks)):
-            self._warn_once(topic, message)
-        if self._stop_on_fault:
-            with self._together("team", "The workers could not agree whether to stop"):
-                self._trainer.stop_training |= any(self._team.gather(is_faulty))
-
-    def _check_own(
+    def _check_and_store(
         self, step: int, state: Mapping[int, Tensor], ready: list[DeviceChecker], closing: bool
     ) -> list[CheckResult]:
-        """Device by device, so that only one share's activations are held."""
+        """Run and store this worker's checks, and return them without their activations."""
         done: list[CheckResult] = []
         self._packer.start_step()
-        for tracks in zip_longest(*(sweep.tracks for sweep in self._sweeps)):
+        # One device at a time, so that only one share's activations are in memory.
+        for checkers in zip_longest(*(target.device_checkers for target in self._targets)):
             checks = [
-                self._check(target, track, step, state)
-                for target, track in enumerate(tracks)
-                if track in ready and track.failures_in_a_row < MAX_FAILURES
+                self._check(target, checker, step, state)
+                for target, checker in enumerate(checkers)
+                if checker in ready and checker.failures_in_a_row < MAX_FAILURES
             ]
             targets = [str(x.report.target) for x in (*done, *checks) if x.report is not None]
             if not self._has_trained and len(set(targets)) < len(targets):
@@ -210,27 +189,52 @@ class DiffCallback(WatchingCallback):
         return done
 
     def _check(
-        self, target: int, track: DeviceChecker, step: int, state: Mapping[int, Tensor]
+        self, target: int, checker: DeviceChecker, step: int, state: Mapping[int, Tensor]
     ) -> CheckResult:
-        name = self._name(track)
-        where = f" on {name}" if len(self._ledger.stories[target].devices) > 1 else ""
+        device = self._device_name(checker)
+        where = f" on {device}" if len(self._check_log.reporters[target].devices) > 1 else ""
         what, failure = f"The check at step {step} failed{where}", ""
-        track.failures_in_a_row += 1
+        checker.failures_in_a_row += 1
         with self._guard(f"check {target}", what):
             try:
-                report = self._sweeps[target].check(track, state)
+                report = self._targets[target].check(checker, state)
             except Exception as error:
                 failure = f"{what}: {brief(error)}. Training goes on."
                 raise
-            track.failures_in_a_row = 0
+            checker.failures_in_a_row = 0
             if not self._team.is_alone:
                 parts = (self._team.names[self._team.rank], report.target.detail)
                 side = replace(report.target, detail=", ".join(filter(None, parts)))
                 report = replace(report, target=side)
-            return CheckResult(target, name, report, shortfall=track.fitting.shortfall)
-        return CheckResult(target, name, failure=failure)
+            return CheckResult(target, device, report, shortfall=checker.memory_retry.shortfall)
+        return CheckResult(target, device, failure=failure)
 
     def _store(self, check: CheckResult, step: int, closing: bool) -> None:
         what = f"The check at step {step} could not be stored in {self._folder}"
         with self._guard("store", what):
-            self._ledger.store(check, step, closing)
+            self._check_log.store(check, step, closing)
+
+    def _share_and_print(self, step: int, checks: list[CheckResult], closing: bool) -> None:
+        """Add the other workers' checks to this one's, print and warn, and stop if asked to."""
+        is_faulty = any(check.is_faulty for check in checks)
+        missing = f"The other workers' checks at step {step} are missing"
+        with self._guard_all_workers("team", missing):
+            others = self._team.gather(checks, *check_results.KINDS)
+            del others[self._team.rank]
+            for check in chain(*others):
+                self._store(check.unpacked(), step, closing)
+                checks.append(check)
+        if not self._has_trained:
+            if any(checker.checks_float16_instead for checker in self._device_checkers()):
+                self._print(
+                    "training is the reference itself, so mixed_float16 is checked instead."
+                )
+            for line in self._check_log.opening_lines(checks):
+                self._print(line)
+        for line in self._check_log.fault_lines(step, checks):
+            self._print(line)
+        for topic, message in chain(*(warnings_of(check, step) for check in checks)):
+            self._warn_once(topic, message)
+        if self._stop_on_fault:
+            with self._guard_all_workers("team", "The workers could not agree whether to stop"):
+                self._trainer.stop_training |= any(self._team.gather(is_faulty))

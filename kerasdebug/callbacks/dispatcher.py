@@ -1,4 +1,8 @@
-"""Counts the batches of one `fit`, and opens `train_function` at the steps that are due."""
+"""Counts the batches of one `fit`, and hands our callbacks the batch at each step that is due.
+
+Keras gives a callback no batch. So `StepDispatcher` replaces `model.train_function` for one call,
+takes the batch out of its arguments, and then lets the real function train on that same batch.
+"""
 
 import functools
 import inspect
@@ -21,16 +25,18 @@ class UpcomingStep:
     """A batch that is about to be trained on.
 
     Attributes:
-        trained: The batches that this `fit` has trained on so far.
-        origin: The batches that the model had trained on before this `fit`.
+        trained: How many batches this `fit` has trained on so far.
+        first_step: How many batches the model had trained on before this `fit`.
         batch: All of this worker's batch, in the form that `train_step` takes.
-        shares: Each replica's part of it, which may be empty. Without replicas, the batch itself.
-        state: The variables' values, by `id`, where the variables don't hold them.
-        waited: The seconds for which training waited for it, and for the rest of its group.
+        shares: Each replica's part of the batch, which may be empty. Without replicas, the only
+            part is the batch itself.
+        state: The variables' values by `id`. It is empty except on JAX, whose `fit` keeps them
+            outside the variables.
+        waited: The seconds for which training waited for this call's batches.
     """
 
     trained: int
-    origin: int
+    first_step: int
     batch: Any
     shares: Sequence[Any]
     state: Mapping[int, Tensor]
@@ -39,21 +45,22 @@ class UpcomingStep:
 
 @dataclass(slots=True)
 class FinishedStep:
-    """A call of `train_function` that has just ended, before any other callback hears of it.
+    """A call of `train_function` that has just returned. No other callback has run since.
 
     Attributes:
-        trained: The batches that this `fit` had trained on before it.
-        glimpse: What it took.
-        batches: Its batches, if it was opened.
-        result: What it gave.
-        loss: The loss in its logs, which is a running mean, or their sum if there is no total.
-        waited: The seconds for which training waited for its batches, if that was seen.
-        seconds: The seconds that it ran for, after that wait.
-        begins_epoch: Whether it is an epoch's first.
+        trained: How many batches this `fit` had trained on before the call.
+        fetched: What the call took from its iterator.
+        batches: Its batches, if they were taken out before the call. Otherwise it is empty.
+        result: What the call returned.
+        loss: The "loss" in its logs, which is the epoch's running mean. If there is no such entry,
+            it is the sum of the entries that have "loss" in their name.
+        waited: The seconds for which training waited for its batches, or None if that is unknown.
+        seconds: The seconds for which it ran after that wait.
+        begins_epoch: Whether it was the first call of an epoch.
     """
 
     trained: int
-    glimpse: Glimpse
+    fetched: Glimpse
     batches: Sequence[Any]
     result: Any
     loss: float
@@ -63,204 +70,221 @@ class FinishedStep:
 
 
 class StepObserver(Protocol):
-    def is_due(self, trained: int, is_held: bool) -> bool:
-        """Never in a step that a `ReservedSteps` holds, though other workers may have to be told so."""
+    """Gets the batch at the steps that it asks for. `trained` counts this `fit`'s batches."""
 
-    def before_step(self, moment: UpcomingStep) -> None: ...
+    def is_due(self, trained: int, is_reserved: bool) -> bool:
+        """Return whether `before_step` should run for the next batch.
 
-    def after_step(self) -> None: ...
+        It must return False if the step is one of `ReservedSteps`. It is asked all the same,
+        because the other workers may be waiting for the answer.
+        """
 
-    def after_fit(self, trained: int) -> None: ...
+    def before_step(self, upcoming: UpcomingStep) -> None:
+        """Called before the model trains on a batch that is due."""
+
+    def after_step(self) -> None:
+        """Called once the model has trained on that batch."""
+
+    def after_fit(self, trained: int) -> None:
+        """Called when `fit` ends without an exception."""
 
 
 class ReservedSteps(Protocol):
-    """Steps that run with none of our work between them. What falls due waits for their end."""
+    """Steps during which nothing is checked or logged, because a profiler is timing them."""
 
-    def takes(self, trained: int, origin: int, size: int) -> bool:
-        """Whether the call that is about to train on up to `size` batches is one of them."""
+    def reserves(self, trained: int, first_step: int, size: int) -> bool:
+        """Return whether to reserve the next call, which trains on up to `size` batches."""
 
     def run(self, call: Function, *arguments: Any) -> Any:
-        """Make the call that it has taken."""
+        """Make a call that was reserved, and return its result."""
 
-    def follow(self, outcome: FinishedStep) -> None:
-        """Hears of a step before any follower does."""
+    def on_step_end(self, finished: FinishedStep) -> None:
+        """Called after every step, before any listener."""
 
 
 @dataclass
-class _Progress:
-    origin: int
+class _StepCount:
+    first_step: int
     trained: int = 0
     updates_at_end: int | None = None
 
 
-# The optimizer's count falls behind under loss scaling, and a GAN's never moves.
-_progress: "weakref.WeakKeyDictionary[Any, _Progress]" = weakref.WeakKeyDictionary()
+# The count of each model's last `fit`, which the next one continues. The optimizer's own count
+# won't do: it misses the steps that loss scaling skips, and a GAN doesn't use that optimizer.
+_step_counts: "weakref.WeakKeyDictionary[Any, _StepCount]" = weakref.WeakKeyDictionary()
 
 
 class StepDispatcher(keras.callbacks.Callback):
-    """Serves all our callbacks in one `fit`.
+    """A hidden callback that serves all our callbacks in one `fit`.
 
-    It joins the end of Keras's list of callbacks. So no other callback runs, or raises, between
-    its wrapping `train_function` and the call that unwraps it.
+    It appends itself to Keras's list of callbacks. So no other callback can run, or raise, between
+    the moment when it wraps `train_function` and the call that puts the original back.
+
+    Attributes:
+        is_mid_epoch: Whether the running epoch is past its first step.
     """
 
     async_safe = True
 
-    def __init__(self, model: Any, siblings: list[Any]) -> None:
+    def __init__(self, model: Any, all_callbacks: list[Any]) -> None:
         super().__init__()
         self.is_mid_epoch = False
         self._trainer = model
-        self._siblings = siblings
+        self._all_callbacks = all_callbacks
         self._backend = load_backend()
         self._observers: list[StepObserver] = []
-        self._stepped: list[StepObserver] = []
-        self._followers: list[Callable[[FinishedStep], None]] = []
-        self._windows: list[ReservedSteps] = []
-        self._progress: _Progress | None = None
-        self._before_epoch = 0
-        self._groups = itertools.count()
-        self._missing = 0
+        self._awaiting_after_step: list[StepObserver] = []
+        self._listeners: list[Callable[[FinishedStep], None]] = []
+        self._reservations: list[ReservedSteps] = []
+        self._count: _StepCount | None = None
+        self._trained_before_epoch = 0
+        # With `steps_per_execution`, one call trains on a group of batches, which may be short.
+        self._calls_in_epoch = itertools.count()
+        self._missing_from_groups = 0
         self._has_begun = False
 
     @staticmethod
     def join(model: Any, observer: StepObserver, params: Mapping[str, Any]) -> "StepDispatcher":
-        """Add an observer to the running `fit`. Call it from `on_train_begin`."""
-        siblings = _running_callbacks()
-        # One that has begun is left over from a fit that raised, in a list that is used again.
-        tap = next(
-            (x for x in siblings if isinstance(x, StepDispatcher) and not x._has_begun), None
-        )
-        if tap is None:
-            siblings[:] = [x for x in siblings if not isinstance(x, StepDispatcher)]
-            tap = StepDispatcher(model, siblings)
-            tap.set_params(params)
-            siblings.append(tap)
-        if observer not in tap._observers:
-            tap._observers.append(observer)
-        return tap
+        """Add an observer from `on_train_begin`, and return the running `fit`'s dispatcher."""
+        callbacks = _running_callbacks()
+        # One that has already begun is left over from a `fit` that raised, and used the same list.
+        fresh = (x for x in callbacks if isinstance(x, StepDispatcher) and not x._has_begun)
+        if (dispatcher := next(fresh, None)) is None:
+            callbacks[:] = [x for x in callbacks if not isinstance(x, StepDispatcher)]
+            dispatcher = StepDispatcher(model, callbacks)
+            dispatcher.set_params(params)
+            callbacks.append(dispatcher)
+        if observer not in dispatcher._observers:
+            dispatcher._observers.append(observer)
+        return dispatcher
 
-    def follow(self, follower: Callable[[FinishedStep], None]) -> None:
-        """Tell it of every step, even if a callback such as `TerminateOnNaN` then raises."""
-        if follower not in self._followers:
-            self._followers.append(follower)
+    def add_listener(self, listener: Callable[[FinishedStep], None]) -> None:
+        """Call `listener` after every step, before a callback like `TerminateOnNaN` can raise."""
+        if listener not in self._listeners:
+            self._listeners.append(listener)
 
-    def reserve(self, window: ReservedSteps) -> None:
-        self._windows.append(window)
-        self._followers.insert(0, window.follow)
+    def reserve(self, steps: ReservedSteps) -> None:
+        """Keep every observer out of the steps that `steps` reserves."""
+        self._reservations.append(steps)
+        self._listeners.insert(0, steps.on_step_end)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._has_begun = True
         self._group_size = int(self._trainer.steps_per_execution)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._groups, self._missing = itertools.count(), 0
-        if self._progress is None:  # Only now, so that any callback has restored its checkpoint.
-            self._progress = _progress[self._trainer] = self._starting_point()
+        self._calls_in_epoch, self._missing_from_groups = itertools.count(), 0
+        if self._count is None:  # Not in `on_train_begin`, where a backup may yet be restored.
+            self._count = _step_counts[self._trainer] = self._starting_count()
         self._idle_since = time.perf_counter()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._follow_up()
+        self._call_after_step()
         self.is_mid_epoch = batch > 0
-        trained = self._before_epoch + batch - self._missing
-        origin = self._progress.origin if self._progress else 0
-        window = next(
-            (x for x in self._windows if x.takes(trained, origin, self._group_size)), None
+        trained = self._trained_before_epoch + batch - self._missing_from_groups
+        first_step, size = self._count.first_step if self._count else 0, self._group_size
+        reserved = next(
+            (x for x in self._reservations if x.reserves(trained, first_step, size)), None
         )
-        due = [x for x in self._observers if x.is_due(trained, window is not None)]
-        if due or (self._group_size > 1 and self._may_be_short(batch)):
-            self._wrap(functools.partial(self._open, due), trained, window)
-        elif self._followers:
-            self._wrap(self._glimpse, trained, window)
+        due = [x for x in self._observers if x.is_due(trained, reserved is not None)]
+        if due or (size > 1 and self._group_may_be_short(batch)):
+            self._wrap(functools.partial(self._observe_and_train, due), trained, reserved)
+        elif self._listeners:
+            self._wrap(self._train, trained, reserved)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        # Counted here, because data of unknown length begins one batch that never comes.
-        next(self._groups)
+        # Counted here, because for data of unknown length Keras begins one batch too many.
+        next(self._calls_in_epoch)
         self._idle_since = time.perf_counter()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._follow_up()
+        self._call_after_step()
         self.is_mid_epoch = False
-        self._before_epoch += next(self._groups) * self._group_size - self._missing
+        calls = next(self._calls_in_epoch)
+        self._trained_before_epoch += calls * self._group_size - self._missing_from_groups
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._siblings.remove(self)
-        if self._progress is not None:
-            self._progress.trained = self._before_epoch
-            self._progress.updates_at_end = _updates(self._trainer)
+        self._all_callbacks.remove(self)
+        if self._count is not None:
+            self._count.trained = self._trained_before_epoch
+            self._count.updates_at_end = _optimizer_updates(self._trainer)
         for observer in self._observers:
-            observer.after_fit(self._before_epoch)
+            observer.after_fit(self._trained_before_epoch)
 
-    def _follow_up(self) -> None:
-        """Not inside `train_function`, where an exception would lose the state that it returns."""
-        stepped, self._stepped = self._stepped, []
-        for observer in stepped:
+    def _call_after_step(self) -> None:
+        # This can't run inside `train_function`: an exception there would lose JAX's new weights.
+        observers, self._awaiting_after_step = self._awaiting_after_step, []
+        for observer in observers:
             observer.after_step()
 
-    def _may_be_short(self, batch: int) -> bool:
+    def _group_may_be_short(self, batch: int) -> bool:
         steps = self.params.get("steps")
         return steps is None or bool(batch + self._group_size > steps)
 
-    def _starting_point(self) -> _Progress:
-        updates, last = _updates(self._trainer), _progress.get(self._trainer)
+    def _starting_count(self) -> _StepCount:
+        updates, last = _optimizer_updates(self._trainer), _step_counts.get(self._trainer)
         if last is not None and last.updates_at_end == updates:
-            return _Progress(last.origin + last.trained)
-        return _Progress(updates)
+            return _StepCount(last.first_step + last.trained)
+        return _StepCount(updates)
 
-    def _wrap(self, run: Callable[..., Any], trained: int, window: ReservedSteps | None) -> None:
+    def _wrap(self, run: Callable[..., Any], trained: int, reserved: ReservedSteps | None) -> None:
+        """Send the next call of `train_function`, and only that one, through `run`."""
         attributes = vars(self._trainer)
         original = attributes["train_function"]
         idle = time.perf_counter() - self._idle_since
 
-        def tapped(*arguments: Any) -> Any:
+        def wrapper(*arguments: Any) -> Any:
             attributes["train_function"] = original
-            if window is None:
+            if reserved is None:
                 return run(original, arguments, trained, idle)
-            return window.run(run, original, arguments, trained, idle)
+            return reserved.run(run, original, arguments, trained, idle)
 
-        attributes["train_function"] = tapped
+        attributes["train_function"] = wrapper
 
-    def _glimpse(self, original: Function, arguments: Any, trained: int, idle: float) -> Any:
+    def _train(self, original: Function, arguments: Any, trained: int, idle: float) -> Any:
+        """Run a step that is not due. `idle` is the time that `fit` spent between two steps."""
         began = time.perf_counter()
-        result, glimpse = self._backend.glimpse_step(original, arguments)
-        waited = glimpse.waited
+        result, fetched = self._backend.glimpse_step(original, arguments)
+        waited = fetched.waited
         if waited is not None:
             began += waited
-        elif glimpse.items:
+        elif fetched.items:
             waited = idle
-        self._tell(trained, glimpse, (), result, waited, began)
+        self._notify_listeners(trained, fetched, (), result, waited, began)
         return result
 
-    def _open(
+    def _observe_and_train(
         self, due: list[StepObserver], original: Function, arguments: Any, trained: int, idle: float
     ) -> Any:
+        """Take the batches out of the arguments, show the first to the observers, and train."""
         try:
             pending = self._backend.open_step(self._trainer, arguments)
         except StopIteration:
-            # Older Keras runs a part of the step, seeds included, before it finds no data.
+            # Older Keras runs a part of the step, and draws seeds, before it finds no data.
             return original(*arguments)
-        self._missing += self._group_size - len(pending.batches)
-        assert self._progress is not None
+        self._missing_from_groups += self._group_size - len(pending.batches)
+        assert self._count is not None
         batch, waited = pending.batches[0], idle if pending.waited is None else pending.waited
-        shares = pending.shares or [batch]
-        moment = UpcomingStep(trained, self._progress.origin, batch, shares, pending.state, waited)
+        shares, first_step = pending.shares or [batch], self._count.first_step
+        upcoming = UpcomingStep(trained, first_step, batch, shares, pending.state, waited)
         try:
             for observer in due:
-                observer.before_step(moment)
+                observer.before_step(upcoming)
         except BaseException:
             self._backend.abandon_step(self._trainer, pending)
             raise
         began = time.perf_counter()
-        # The glimpse tells whether the next step's batches would be seen without opening it.
-        result, glimpse = self._backend.glimpse_step(original, pending.arguments)
-        self._stepped = due
-        if self._followers:
-            self._tell(trained, glimpse, pending.batches, result, waited, began)
+        # `fetched` shows the listeners whether they will see the batches of steps that aren't due.
+        result, fetched = self._backend.glimpse_step(original, pending.arguments)
+        self._awaiting_after_step = due
+        if self._listeners:
+            self._notify_listeners(trained, fetched, pending.batches, result, waited, began)
         return result
 
-    def _tell(
+    def _notify_listeners(
         self,
         trained: int,
-        glimpse: Glimpse,
+        fetched: Glimpse,
         batches: Sequence[Any],
         result: Any,
         waited: float | None,
@@ -268,9 +292,9 @@ class StepDispatcher(keras.callbacks.Callback):
     ) -> None:
         loss = _loss_in(self._backend.logs_in(result))  # This waits for the step to end.
         seconds, is_first = time.perf_counter() - began, not self.is_mid_epoch
-        outcome = FinishedStep(trained, glimpse, batches, result, loss, waited, seconds, is_first)
-        for follower in self._followers:
-            follower(outcome)
+        finished = FinishedStep(trained, fetched, batches, result, loss, waited, seconds, is_first)
+        for listener in self._listeners:
+            listener(finished)
 
 
 def _loss_in(logs: Any) -> float:
@@ -295,8 +319,8 @@ def _running_callbacks() -> list[Any]:
     raise UsageError("This callback works in model.fit. In a loop of your own, use compare.")
 
 
-def _updates(model: Any) -> int:
-    """How many gradients the optimizer has been given. Its `iterations` counts fewer."""
+def _optimizer_updates(model: Any) -> int:
+    """Return how often the optimizer got gradients. `iterations` skips accumulated ones."""
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     counters = [v for v in getattr(optimizer, "variables", ()) if v.name == "iteration"]

@@ -1,4 +1,4 @@
-"""Notices that `fit` has raised, of which Keras tells no callback."""
+"""Notices that `fit` has raised an exception. Keras calls no callback then."""
 
 import contextlib
 import functools
@@ -17,14 +17,18 @@ _POLL_SECS = 0.2
 
 @contextlib.contextmanager
 def if_fit_raises(action: Callable[[], None]) -> Iterator[None]:
-    """Enter it from a callback's hook. `action` may run more than once, and in another thread.
+    """Run `action` if the `fit` whose `on_train_batch_begin` enters this context raises.
 
-    If a callback raises, it runs before `fit` is left. For anything else, such as an error in the
-    validation data, it runs a moment later.
+    If a callback raises, `action` runs before the exception leaves `fit`. But `fit` can also raise
+    in its own code, as it does for validation data of the wrong size. No code of ours is on the
+    stack then, and a notebook keeps the traceback, so not even a finalizer would run. Therefore a
+    thread checks whether `fit` is still running, and if not, runs `action` a moment later.
+
+    `action` may run more than once.
     """
     callbacks, fit = _running_fit()
 
-    def watched(hook: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+    def guarded_hook(hook: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         try:
             hook(*arguments, **keywords)
         except BaseException:
@@ -32,20 +36,22 @@ def if_fit_raises(action: Callable[[], None]) -> Iterator[None]:
             raise
 
     def wait_for_exit(thread: int) -> None:
-        while not is_over.wait(_POLL_SECS):
+        while not context_left.wait(_POLL_SECS):
             top = sys._current_frames().get(thread)
             if top is None or all(frame is not fit for frame, _ in traceback.walk_stack(top)):
                 action()
                 return
 
-    is_over = threading.Event()
+    context_left = threading.Event()
     with contextlib.ExitStack() as undo:
         for name in _HOOKS:
-            setattr(callbacks, name, functools.partial(watched, getattr(callbacks, name)))
+            setattr(callbacks, name, functools.partial(guarded_hook, getattr(callbacks, name)))
             undo.callback(vars(callbacks).pop, name, None)
-        undo.callback(is_over.set)
-        training = [threading.get_ident()]
-        threading.Thread(target=wait_for_exit, args=training, name="kerasdebug-profile").start()
+        undo.callback(context_left.set)
+        training_thread = [threading.get_ident()]
+        threading.Thread(
+            target=wait_for_exit, args=training_thread, name="kerasdebug-profile"
+        ).start()
         yield
 
 

@@ -7,7 +7,10 @@ from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 
 
 class FailureGuard:
-    """Gives one warning for each topic. `_warned` must be emptied when a run begins."""
+    """A mixin that turns our own failures into warnings, at most one for each topic.
+
+    A subclass implements `_warn` and `_may_raise`, and empties `_warned` when a run begins.
+    """
 
     _warned: set[str]
 
@@ -15,7 +18,7 @@ class FailureGuard:
         raise NotImplementedError
 
     def _may_raise(self, error: UsageError) -> bool:
-        """Whether this is a bad argument, found early enough that raising loses no training."""
+        """Return whether this bad argument was found so early that raising loses no training."""
         raise NotImplementedError
 
     def _warn_once(self, topic: str, message: str) -> None:
@@ -25,7 +28,7 @@ class FailureGuard:
 
     @contextlib.contextmanager
     def _guard(self, topic: str, what: str) -> Iterator[None]:
-        """Turn a failure into one warning."""
+        """Turn an exception in the block into a warning that begins with the words `what`."""
         try:
             yield
         except KerasDebugWarning:  # The user has made warnings errors.

@@ -12,15 +12,15 @@ from kerasdebug.capture.dry_step import loss_terms
 from kerasdebug.distributed.team import Team
 from kerasdebug.stats.averages import MovingAverage, RunningMean
 
-# Steps that a worker holds for the chief. Any before them count as their mean.
-_MAX_HELD = 2000
+# The most steps that a worker keeps between two exchanges. Older ones count only by their mean.
+_MAX_PENDING_STEPS = 2000
 
 
 class LossTracker:
     """Feeds moving averages from the totals and counts of a model's loss metrics.
 
-    The logs hold only their quotient, which doesn't tell how large the batch was. Each worker
-    knows only its own, and holds them until they are settled.
+    Keras's logs hold only total / count, from which one batch's loss can't be recovered. Each
+    worker knows only its own totals, and keeps them until `update_averages` adds them up.
     """
 
     def __init__(
@@ -28,36 +28,38 @@ class LossTracker:
     ) -> None:
         self._backend, self._team, self._model = backend, team, model
         self._averages = averages
-        self._held: dict[tuple[int, int], list[float]] = {}
+        self._pending: dict[tuple[int, int], list[float]] = {}
         self._steps, self._epoch = itertools.count(), 0
         self._means: dict[str, RunningMean] = {}
         self._means_epoch: int | None = None
         self._metrics: dict[str, Any] | None = None
 
     def start_epoch(self) -> None:
-        """Keras has just reset its metrics."""
+        """Call this when an epoch begins, since Keras resets its metrics then."""
         self._epoch, self._metrics = self._epoch + 1, None
 
-    def note_step(self) -> None:
+    def record_step(self) -> None:
+        """Read the totals and counts after a step."""
         key = (self._epoch, next(self._steps))
-        if self._metrics is None:  # Some are made only in the first step.
+        if self._metrics is None:  # Keras creates some metrics only in the first step.
             means = {x.name: x for x in self._model.metrics if type(x) is keras.metrics.Mean}
             self._metrics = loss_terms(means)
         variables = [v for metric in self._metrics.values() for v in (metric.total, metric.count)]
-        self._held[key] = self._backend.metric_values(self._model, variables)
-        if len(self._held) > _MAX_HELD:
-            del self._held[next(iter(self._held))]
+        self._pending[key] = self._backend.metric_values(self._model, variables)
+        if len(self._pending) > _MAX_PENDING_STEPS:
+            del self._pending[next(iter(self._pending))]
 
-    def settle(self) -> dict[str, float]:
-        """Add the noted steps to the averages, and give the last one's terms.
+    def update_averages(self) -> dict[str, float]:
+        """Add the recorded steps to the averages, and return the last step's loss for each term.
 
-        A group counts as its mean. Call it inside `Team.together`.
+        With `steps_per_execution`, a group of steps counts as its mean. Call this inside
+        `Team.together`.
         """
-        held, self._held = self._held, {}
-        everyone, found = self._team.gather(held), {}
-        for key in held:
-            if all(key in theirs for theirs in everyone):
-                parts = zip(*(theirs[key] for theirs in everyone), strict=True)
+        pending, self._pending = self._pending, {}
+        everyone, found = self._team.gather(pending), {}
+        for key in pending:
+            if all(key in worker for worker in everyone):
+                parts = zip(*(worker[key] for worker in everyone), strict=True)
                 found = self._advance(key[0], [*map(sum, parts)])
         return found
 

@@ -1,4 +1,4 @@
-"""Connects a `NanDetector` to the tap."""
+"""Shows a `NanDetector` the steps of a `fit`, and shares its finding among the workers."""
 
 import math
 from collections.abc import Callable
@@ -14,13 +14,20 @@ from kerasdebug.stats.findings import Finding
 
 
 class NanObserver:
-    """Has the tap open the steps at which the watch needs a checkpoint, or can't see the batch.
+    """A `StepObserver` that asks for a step when the detector needs a checkpoint or the batch.
 
     Args:
-        origin: Gives the number of this `fit`'s first step, once that has begun.
-        guard: Turns a failure into a warning.
-        together: Likewise, for a block in which the workers exchange what they found.
-        tell: Gets a finding, and the step after which it was made.
+        backend: The running backend.
+        engine: How the training is distributed.
+        model: The model that trains.
+        max_bytes: The callback's `replay_bytes`.
+        first_step: Returns the number of this `fit`'s first step, once that step has begun.
+        guard: Returns a context that turns a failure into a warning.
+        guard_all_workers: The same, for a block in which the workers exchange their findings.
+        on_finding: Is called with a finding, and the step after which it was made.
+
+    Attributes:
+        detector: Notices the NaN, and finds where it began.
     """
 
     def __init__(
@@ -29,61 +36,67 @@ class NanObserver:
         engine: Engine,
         model: Any,
         max_bytes: int | None,
-        origin: Callable[[], int],
+        first_step: Callable[[], int],
         guard: Callable[[], AbstractContextManager[None]],
-        together: Callable[[], AbstractContextManager[None]],
-        tell: Callable[[Finding, int], None],
+        guard_all_workers: Callable[[], AbstractContextManager[None]],
+        on_finding: Callable[[Finding, int], None],
     ) -> None:
-        self.watch = NanDetector(backend, engine, model, max_bytes)
+        self.detector = NanDetector(backend, engine, model, max_bytes)
         self._backend, self._engine, self._model = backend, engine, model
-        self._origin, self._guard, self._together, self._tell = origin, guard, together, tell
-        self._is_logged = self._begins_epoch = self._is_blind = self._has_lost = False
-        self._found: Finding | None = None
+        self._first_step, self._on_finding = first_step, on_finding
+        self._guard, self._guard_all_workers = guard, guard_all_workers
+        self._is_logged_step = self._begins_epoch = self._has_seen_nan_loss = False
+        self._are_batches_hidden = False  # Older Keras fetches them inside TensorFlow's graph.
+        self._finding: Finding | None = None
         self._step_secs = 0.0
 
     def begin_epoch(self) -> None:
+        """Ask for the next step, since a callback may have changed the learning rate."""
         self._begins_epoch = True
 
-    def before_logged_step(self, step: int, moment: UpcomingStep) -> None:
-        self._is_logged = True
-        self._prepare(step, moment, renews=True)
+    def before_logged_step(self, step: int, upcoming: UpcomingStep) -> None:
+        """Take a checkpoint before a step that `SummaryCallback` logs."""
+        self._is_logged_step = True
+        self._prepare(step, upcoming, takes_checkpoint=True)
 
-    def is_due(self, trained: int, is_held: bool) -> bool:
-        if is_held or not self._engine.team.is_alone:  # Each worker would open other steps.
+    def is_due(self, trained: int, is_reserved: bool) -> bool:
+        # This depends on timing, so several workers would each choose different steps.
+        if is_reserved or not self._engine.team.is_alone or self.detector.is_done:
             return False
-        tape = self.watch.tape
-        needs_batch = self._is_blind and tape.can_open(self._step_secs)
-        return not self.watch.is_done and (self._begins_epoch or needs_batch or tape.is_due())
+        recent = self.detector.recent_steps
+        needs_batch = self._are_batches_hidden and recent.can_take_each_batch(self._step_secs)
+        return self._begins_epoch or needs_batch or recent.needs_checkpoint()
 
-    def before_step(self, moment: UpcomingStep) -> None:
-        if not self._is_logged:
-            self._prepare(self._origin() + moment.trained, moment, self.watch.tape.is_due())
+    def before_step(self, upcoming: UpcomingStep) -> None:
+        if not self._is_logged_step:
+            step = self._first_step() + upcoming.trained
+            self._prepare(step, upcoming, self.detector.recent_steps.needs_checkpoint())
 
-    def _prepare(self, step: int, moment: UpcomingStep, renews: bool) -> None:
-        if not self.watch.is_done:
+    def _prepare(self, step: int, upcoming: UpcomingStep, takes_checkpoint: bool) -> None:
+        if not self.detector.is_done:
             with self._guard(), self._engine.apart():
-                self.watch.note_rates(moment.state)
-                if renews:
-                    self.watch.before_step(step, moment.batch, moment.state)
+                self.detector.note_learning_rates(upcoming.state)
+                if takes_checkpoint:
+                    self.detector.before_step(step, upcoming.batch, upcoming.state)
 
-    def follow(self, outcome: FinishedStep) -> None:
-        """Runs at every step."""
-        watch, step = self.watch, self._origin() + outcome.trained
-        # Every worker sees the same loss, so they all confer at the same steps.
-        is_lost = not math.isfinite(outcome.loss)
-        confers = self._is_logged or (is_lost and not self._has_lost)
-        self._is_logged = self._begins_epoch = False
-        self._has_lost |= is_lost
-        if not watch.is_done:
-            watch.after_step(step, outcome.glimpse, outcome.batches, outcome.loss)
-            self._is_blind = not outcome.glimpse.items
-            self._step_secs = outcome.seconds
-        if watch.is_alarmed and not watch.is_done:
+    def on_step_end(self, finished: FinishedStep) -> None:
+        """Keep every step's batches, and search for the NaN's origin if there is a sign of one."""
+        detector, step = self.detector, self._first_step() + finished.trained
+        # Every worker sees the same loss, so they all exchange findings at the same steps.
+        is_nan_loss = not math.isfinite(finished.loss)
+        workers_exchange = self._is_logged_step or (is_nan_loss and not self._has_seen_nan_loss)
+        self._is_logged_step = self._begins_epoch = False
+        self._has_seen_nan_loss |= is_nan_loss
+        if not detector.is_done:
+            detector.after_step(step, finished.fetched, finished.batches, finished.loss)
+            self._are_batches_hidden = not finished.fetched.items
+            self._step_secs = finished.seconds
+        if detector.has_suspicion and not detector.is_done:
             with self._guard(), self._engine.apart():
-                state = self._backend.state_in(self._model, outcome.result)
-                self._found = watch.investigate(step, state)
-        if self._found if self._engine.team.is_alone else confers:
-            self._confer(step)
+                state = self._backend.state_in(self._model, finished.result)
+                self._finding = detector.investigate(step, state)
+        if self._finding if self._engine.team.is_alone else workers_exchange:
+            self._share_finding(step)
 
     def after_step(self) -> None:
         pass
@@ -92,28 +105,31 @@ class NanObserver:
         pass
 
     def finish(self, step: int) -> None:
-        """The last steps may have spoilt a weight that no loss has shown yet."""
-        if not self.watch.is_done:
+        """Check the final weights: the last update may have made a NaN that no loss has shown."""
+        if not self.detector.is_done:
             with self._guard(), self._engine.apart():
-                self.watch.check_scale({})
-                if self.watch.tape.spoilt({}):
-                    self.watch.suspect("weights")
-                if self.watch.is_alarmed:
-                    self._found = self.watch.investigate(step - 1, {})
-        self._confer(step - 1)
-        self.watch.end()
+                self.detector.check_loss_scale({})
+                if self.detector.recent_steps.nonfinite_weights({}):
+                    self.detector.suspect("weights")
+                if self.detector.has_suspicion:
+                    self._finding = self.detector.investigate(step - 1, {})
+        self._share_finding(step - 1)
+        self.detector.stop()
 
-    def _confer(self, step: int) -> None:
-        """Only the worker whose share began it can tell the place. The others find "nan"."""
-        team, ours, self._found = self._engine.team, self._found, None
-        with self._together():
-            everyone = team.gather(ours, Finding)
-            found = [(x, name) for x, name in zip(everyone, team.names, strict=True) if x]
+    def _share_finding(self, step: int) -> None:
+        """Report the most exact of the workers' findings.
+
+        Only the worker in whose share of the batch the NaN began can name the place. The findings
+        of the others have the general kind "nan".
+        """
+        team, own, self._finding = self._engine.team, self._finding, None
+        with self._guard_all_workers():
+            everyone = team.gather(own, Finding)
+            found = [(x, worker) for x, worker in zip(everyone, team.names, strict=True) if x]
             if found:
-                first, name = min(found, key=lambda each: (each[0].kind == "nan", each[0].step))
-                if first.kind != "nan" and any(x != first for x in everyone):
-                    first = replace(
-                        first, evidence=f"{first.evidence} The batch is {name}'s share."
-                    )
-                self.watch.end()
-                self._tell(first, step)
+                best, worker = min(found, key=lambda each: (each[0].kind == "nan", each[0].step))
+                if best.kind != "nan" and any(x != best for x in everyone):
+                    evidence = f"{best.evidence} The batch is {worker}'s share."
+                    best = replace(best, evidence=evidence)
+                self.detector.stop()
+                self._on_finding(best, step)

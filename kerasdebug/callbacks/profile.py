@@ -1,4 +1,4 @@
-"""`profile_steps`: decides when a trace begins and ends, and tells what it shows."""
+"""`profile_steps`: starts and stops the profiler, and prints which layer is the slowest."""
 
 import contextlib
 import math
@@ -22,10 +22,11 @@ from kerasdebug.profiling.recording import Recording
 from kerasdebug.profiling.scopes import LayerScope
 from kerasdebug.profiling.trace import read_operations
 
-_NOTABLE_SHARE = 0.2
+_NOTABLE_UNNAMED_SHARE = 0.2
 
 
-def checked_window(steps: Any) -> tuple[int, int] | None:
+def parse_profile_steps(steps: Any) -> tuple[int, int] | None:
+    """Return `profile_steps` as (first, last), or raise a UsageError if it can't be used."""
     if steps is None:
         return None
     first = last = None
@@ -46,13 +47,16 @@ def checked_window(steps: Any) -> tuple[int, int] | None:
 
 
 class ProfileWindow:
-    """Records one trace in one `fit`. To the tap, it is a `ReservedSteps`.
+    """Records one profiler trace in one `fit`. It implements `ReservedSteps`.
 
     Args:
         steps: The first and the last step to record.
         initial_step: The number of the `fit`'s first step, if the user gave one.
+        model: The model that trains.
+        log: Where the trace and the layers' times are stored.
         say: Prints a line.
-        guard: Turns a failure into a warning that begins with these words.
+        guard: Returns a context that turns a failure into a warning, which begins with its
+            argument.
     """
 
     def __init__(
@@ -65,29 +69,31 @@ class ProfileWindow:
         guard: Callable[[str], contextlib.AbstractContextManager[None]],
     ) -> None:
         self._steps, self._initial_step = steps, initial_step
-        self._model, self._log, self._say, self._guard = model, log, say, guard
+        self._model, self._log, self._print, self._guard = model, log, say, guard
         self._profiler = PROFILERS[keras.backend.backend()]()
-        self._rows: list[LayerScope] = []
-        self._origin = self._step = self._size = 0
+        self._scopes: list[LayerScope] = []
+        self._first_step = self._step = self._size = 0
         self._has_tried = False
-        self._sizes: dict[int, int] = {}
+        self._batches_by_step: dict[int, int] = {}
         self._recording: Recording | None = None
-        self._watching = contextlib.ExitStack()
-        self._ending = threading.Lock()
+        self._exit_watch = contextlib.ExitStack()
+        self._lock = threading.Lock()
 
-    def learn(self, calls: Mapping[str, Call]) -> None:
-        """Take the rows from a dry step."""
+    def note_layers(self, calls: Mapping[str, Call]) -> None:
+        """Remember the model's layer calls, to match the trace's operations to them later."""
         for call in calls.values():
             is_layer = isinstance(call.operation, keras.layers.Layer)
             scope = call.operation.name if is_layer else type(call.operation).__name__
-            self._rows.append(LayerScope(call.name, call.parent, scope, is_layer))
+            self._scopes.append(LayerScope(call.name, call.parent, scope, is_layer))
 
-    def takes(self, trained: int, origin: int, size: int) -> bool:
+    def reserves(self, trained: int, first_step: int, size: int) -> bool:
+        """Start the trace if its first step has come, and return whether it is being recorded."""
         first, last = self._steps
-        self._origin = origin if self._initial_step is None else self._initial_step
-        self._step, self._size = self._origin + trained, size
-        # A fit's first call compiles, and is always logged. A window in it gets the next one.
-        if not self._has_tried and trained and self._origin <= last and first < self._step + size:
+        self._first_step = first_step if self._initial_step is None else self._initial_step
+        self._step, self._size = self._first_step + trained, size
+        # A fit's first call compiles, and is always logged. So a trace starts at the second.
+        is_reached = self._first_step <= last and first < self._step + size
+        if not self._has_tried and trained and is_reached:
             self._has_tried = True
             with self._guard(f"No trace is recorded from step {self._step}"):
                 self._begin()
@@ -98,9 +104,10 @@ class ProfileWindow:
         with contextlib.ExitStack() as undo:
             undo.enter_context(if_fit_raises(self._abandon))
             self._recording = Recording(self._profiler, folder)
-            self._watching = undo.pop_all()
+            self._exit_watch = undo.pop_all()
 
     def run(self, call: Function, *arguments: Any) -> Any:
+        """Return the result of one training step, which is marked in the trace."""
         try:
             with self._profiler.mark(self._step):
                 return call(*arguments)
@@ -109,34 +116,38 @@ class ProfileWindow:
                 self._abandon()
             raise
 
-    def follow(self, outcome: FinishedStep) -> None:
+    def on_step_end(self, finished: FinishedStep) -> None:
+        """Count a recorded step, or end the trace if its loss is NaN."""
         if self._recording is None:
             return
-        if math.isfinite(outcome.loss):
-            self._sizes[self._step] = len(outcome.batches) or self._size
+        if math.isfinite(finished.loss):
+            self._batches_by_step[self._step] = len(finished.batches) or self._size
         else:  # The search for the NaN is about to begin, and must stay out of the trace.
             self._end()
 
-    def after_step(self) -> None:
-        if self._step + self._sizes.get(self._step, 0) > self._steps[1]:
+    def end_if_complete(self) -> None:
+        """End the trace if the step that just ran was its last."""
+        if self._step + self._batches_by_step.get(self._step, 0) > self._steps[1]:
             self._end()
 
     def finish(self) -> None:
+        """End the trace at the end of `fit`, or say why there is none."""
         self._end()
         if not self._has_tried:
-            self._say(
-                f"no trace was recorded: profile_steps={self._steps} holds no step of this fit, "
-                f"which began at step {self._origin}, other than its first."
+            self._print(
+                f"no trace was recorded: profile_steps={self._steps} includes no step of this fit "
+                f"that can be profiled. The fit began at step {self._first_step}, and its first "
+                "step is never profiled."
             )
 
     def _take_recording(self) -> Recording | None:
-        with self._ending:
+        with self._lock:
             recording, self._recording = self._recording, None
-            self._watching.close()
+            self._exit_watch.close()
         return recording
 
     def _abandon(self) -> None:
-        """Keep what was recorded, and let the user's exception be the only one."""
+        """Stop and store the trace after `fit` has raised, without raising a second exception."""
         if recording := self._take_recording():
             with contextlib.suppress(Exception), recording.stopped():
                 pass
@@ -145,21 +156,28 @@ class ProfileWindow:
         if (recording := self._take_recording()) is None:
             return
         with self._guard("The trace could not be stored"), recording.stopped() as trace:
-            if not self._sizes:
-                self._say(f"the trace ended at step {self._step}, before it held a whole step.")
+            if not self._batches_by_step:
+                self._print(f"the trace ended at step {self._step}, before it held a whole step.")
                 return
-            first, last = min(self._sizes), max(x + n - 1 for x, n in self._sizes.items())
+            first, last = (
+                min(self._batches_by_step),
+                max(x + n - 1 for x, n in self._batches_by_step.items()),
+            )
             found = times.LayerTimes(first, last, note="The trace could not be read.")
             with self._guard("The trace is stored, but the layers' times could not be read"):
                 numbered = self._profiler.numbers_scopes
                 operations = read_operations(trace)
-                found = layer_times(operations, self._sizes, self._rows, numbered, self._why())
+                found = layer_times(
+                    operations, self._batches_by_step, self._scopes, numbered, self._why_no_times()
+                )
             self._log.add(last, lambda: [times.encode(found)])
-            self._say(f"steps {first} to {last} are in the Profile tab. {_verdict(found)}")
+            self._print(
+                f"steps {first} to {last} are in the Profile tab. {_slowest_layer_sentence(found)}"
+            )
 
-    def _why(self) -> str:
-        """Why no operation may carry a layer's name."""
-        if not self._rows:
+    def _why_no_times(self) -> str:
+        """Return the note to show if no operation in the trace carries a layer's name."""
+        if not self._scopes:
             return "There are no times per layer, because the model's layers could not be watched."
         if self._model.run_eagerly or not (
             self._model.jit_compile or self._profiler.numbers_scopes
@@ -171,7 +189,7 @@ class ProfileWindow:
         remedy = (
             "Compile the model with jit_compile=False."
             if self._profiler.numbers_scopes
-            else "Older releases of Keras and JAX never do."
+            else "Older releases of Keras and JAX never keep the names."
         )
         return (
             "There are no times per layer, because the compiler left no layer's name in the "
@@ -179,7 +197,7 @@ class ProfileWindow:
         )
 
 
-def _verdict(found: times.LayerTimes) -> str:
+def _slowest_layer_sentence(found: times.LayerTimes) -> str:
     if found.note:
         return found.note
     phases = found.forward, found.backward
@@ -190,6 +208,6 @@ def _verdict(found: times.LayerTimes) -> str:
         f"The slowest layer is {slowest}: {totals[slowest] * 1e3:.3g} ms a step, or "
         f"{totals[slowest] / total:.0%} of all operations' time."
     )
-    if found.unnamed > _NOTABLE_SHARE * total:
+    if found.unnamed > _NOTABLE_UNNAMED_SHARE * total:
         text += f" The compiler left no name on {found.unnamed / total:.0%} of that time."
     return text

@@ -6,16 +6,16 @@ import numbers
 from kerasdebug.arguments import whole_number
 from kerasdebug.errors import UsageError
 
-# What fails this often in a row is given up, since each try may compile for minutes.
+# A check that fails this many times in a row is given up, since each try may compile for minutes.
 MAX_FAILURES = 3
 _TIME_SHARE = 0.05
-# The first run also compiles. Until a second is timed, take it to cost this share of the first.
-_LATER_RUN_GUESS = 0.1
-_LONGEST_GUESS = 500
+# The first check also compiles. Until a second one is timed, it is taken to cost this share of it.
+_SECOND_CHECK_SHARE = 0.1
+_MAX_STEPS_TO_WAIT = 500
 
 
 class Schedule:
-    """Every so many steps or seconds, or else as often as fits in 5% of the training time.
+    """Makes a step due every so many steps or seconds, or as often as fits in 5% of the time.
 
     The first step is always due.
     """
@@ -31,23 +31,25 @@ class Schedule:
         self.reset()
 
     def reset(self) -> None:
+        """Start over, so that the next step is due."""
         self._next_step = 0
         self._next_time = -math.inf
         self._paid_until: float | None = None
 
     def is_due(self, step: int, now: float) -> bool:
+        """Return whether this step, which begins at the time `now`, is due."""
         return step >= self._next_step and now >= self._next_time
 
-    def steps_to_wait(self, step: int, now: float, pace: float) -> int:
-        """How long to wait before asking again, at `pace` seconds a step. 0 if this one is due."""
+    def steps_to_wait(self, step: int, now: float, step_secs: float) -> int:
+        """Return how many steps to wait before asking again, or 0 if this step is due."""
         if self.is_due(step, now):
             return 0
-        # Half of the time that is left, since the pace changes.
-        timed = max(self._next_time - now, 0) / 2 / pace if pace > 0 else 0
-        return max(self._next_step - step, int(min(timed, _LONGEST_GUESS)), 1)
+        # Wait for only half of the time that is left, since steps may become slower.
+        timed = max(self._next_time - now, 0) / 2 / step_secs if step_secs > 0 else 0
+        return max(self._next_step - step, int(min(timed, _MAX_STEPS_TO_WAIT)), 1)
 
     def mark_done(self, step: int, now: float, cost: float = 0.0) -> None:
-        """Note a run that ended at `now` and took `cost` seconds."""
+        """Note that this step's check ended at the time `now`, and took `cost` seconds."""
         if self._every_steps is not None:
             # A threshold, because steps may come in groups that jump over a multiple.
             self._next_step = (step // self._every_steps + 1) * self._every_steps
@@ -55,8 +57,9 @@ class Schedule:
             self._next_time = now + self._every_secs
         elif self._paid_until is None:
             self._paid_until = now
-            self._next_time = now + _LATER_RUN_GUESS * cost / _TIME_SHARE
+            self._next_time = now + _SECOND_CHECK_SHARE * cost / _TIME_SHARE
         else:
-            # Training pays for each run before it starts, and makes up for one that ran over.
+            # The next check waits until training has run for 20 times its expected cost. If this
+            # check took longer than expected, the wait makes up for that too.
             self._paid_until = max(now, self._paid_until + cost + cost / _TIME_SHARE)
             self._next_time = self._paid_until + cost / _TIME_SHARE

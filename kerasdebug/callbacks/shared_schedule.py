@@ -1,4 +1,4 @@
-"""Lets the chief's schedule decide for every worker, without a word at most steps."""
+"""Makes every worker follow the chief's schedule, without an exchange at most steps."""
 
 import math
 
@@ -7,22 +7,26 @@ from kerasdebug.distributed.team import Team
 
 
 class SharedSchedule:
-    """Whenever the workers ask, the chief says how many steps will pass before they ask again."""
+    """Whenever the workers ask, the chief says how many steps will pass before they ask again.
+
+    In both methods, `trained` is the number of batches that this `fit` has trained on.
+    """
 
     def __init__(self, schedule: Schedule, team: Team) -> None:
         self._schedule, self._team = schedule, team
         self._ask_at = 0
-        self._asked: tuple[int, float] | None = None
+        self._last_asked: tuple[int, float] | None = None
 
-    def may_be_due(self, trained: int) -> bool:
-        """The same on every worker, and free."""
+    def should_ask(self, trained: int) -> bool:
+        """Return whether to call `is_due` now. Every worker gets the same answer on its own."""
         return trained >= self._ask_at and not self._team.is_lost
 
-    def is_due(self, trained: int, step: int, now: float, is_held: bool) -> bool:
-        """For a step that `may_be_due`, after this `fit` has `trained` so many batches."""
-        then, since = self._asked or (trained, now)
-        pace = (now - since) / (trained - then) if trained > then else math.inf
-        ours = self._schedule.steps_to_wait(step, now, pace)
-        wait = self._team.gather(max(ours, 1) if is_held else ours)[0]
-        self._ask_at, self._asked = trained + wait, (trained, now)
+    def is_due(self, trained: int, step: int, now: float, is_reserved: bool) -> bool:
+        """Ask the chief, and return whether this step is due. Every worker must call this."""
+        trained_then, time_then = self._last_asked or (trained, now)
+        steps_since = trained - trained_then
+        step_secs = (now - time_then) / steps_since if steps_since > 0 else math.inf
+        own_wait = self._schedule.steps_to_wait(step, now, step_secs)
+        wait = self._team.gather(max(own_wait, 1) if is_reserved else own_wait)[0]
+        self._ask_at, self._last_asked = trained + wait, (trained, now)
         return wait == 0

@@ -1,4 +1,4 @@
-"""The checks of one target during one `fit`, on each device of this worker."""
+"""Checks one target during one `fit`, on each device of this worker."""
 
 import functools
 from collections.abc import Mapping
@@ -20,16 +20,21 @@ from kerasdebug.errors import UsageError
 from kerasdebug.targets.request import Request, training_defaults
 from kerasdebug.targets.second_model import transplant
 
-_SUBSTITUTED = "Training runs in float32: this is what mixed_float16 would do to it."
+_FLOAT16_NOTE = "Training runs in float32: this is what mixed_float16 would do to it."
 
 
 @dataclass(frozen=True)
 class CheckSettings:
-    """What a `DiffCallback`'s arguments say of every check.
+    """The arguments of a `DiffCallback` that apply to every check.
 
     Attributes:
-        is_bare: Whether neither a target nor a reference was given.
-        has_data: Whether the batch is the user's own.
+        targets: Each target that was asked for.
+        reference: The reference that was asked for.
+        options: Which layers are checked, and how strictly.
+        training: Whether layers run in training mode.
+        max_examples: How many examples of a batch are checked, or None for all.
+        uses_default_sides: Whether neither a target nor a reference was given.
+        has_data: Whether the batch comes from `data=`.
     """
 
     targets: tuple[Request, ...]
@@ -37,7 +42,7 @@ class CheckSettings:
     options: Options
     training: bool
     max_examples: int | None
-    is_bare: bool
+    uses_default_sides: bool
     has_data: bool
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CheckSettings":
@@ -46,18 +51,20 @@ class CheckSettings:
 
 
 class DeviceChecker:
-    """One target on one device.
+    """Checks one target on one device.
 
     Attributes:
-        device: The one whose share it checks, or None for the whole batch.
-        batch: The last one that it was given.
-        is_substitute: Whether training turned out to be the reference, so that another target
-            took its place.
+        device: The device whose share of the batch it checks, or None for the whole batch.
+        batch: The last batch that it was given, which the closing check uses again.
+        failures_in_a_row: How many of its latest checks failed.
+        checks_float16_instead: Whether training runs exactly as the reference does. There is
+            nothing to compare then, so mixed_float16 is the target.
+        memory_retry: Makes a check smaller when it runs out of memory.
     """
 
     def __init__(
         self,
-        recipe: CheckSettings,
+        settings: CheckSettings,
         engine: Engine,
         model: Any,
         target: Request,
@@ -66,112 +73,123 @@ class DeviceChecker:
         self.device = device
         self.batch: Any = None
         self.failures_in_a_row = 0
-        self.is_substitute = False
-        self._recipe, self._engine, self._model = recipe, engine, model
+        self.checks_float16_instead = False
+        self._settings, self._engine, self._model = settings, engine, model
         defaults = training_defaults(load_backend(), model)
         defaults = replace(defaults, device=device or defaults.device)
-        self._places = places_of(load_backend(), recipe.reference, target, defaults, model)
-        self._training, self._gradients = recipe.options.modes(
-            recipe.training, not target.is_runtime
+        self._sides = places_of(load_backend(), settings.reference, target, defaults, model)
+        self._training, self._gradients = settings.options.modes(
+            settings.training, not target.is_runtime
         )
         self._checker: Checker | None = None
-        self.fitting = OutOfMemoryRetry()
+        self.memory_retry = OutOfMemoryRetry()
 
     @property
     def is_the_reference(self) -> bool:
-        return self._places[1].is_same_as(self._places[0], self._model)
+        """Whether the target would run exactly as the reference does."""
+        return self._sides[1].is_same_as(self._sides[0], self._model)
 
     @property
     def place(self) -> str:
-        """Where the target runs, among this worker's devices and engines."""
-        setup = self._places[1].setup
+        """The device, backend or runtime on which the target runs."""
+        setup = self._sides[1].setup
         return setup.engine or setup.device
 
     def check(self, batch: Any, state: Mapping[int, Tensor]) -> Report:
+        """Return the report for one batch. On JAX, `state` holds the weights."""
         with self._engine.apart(self.device):
-            batch = first_examples(batch, self._recipe.max_examples)
-            report = self.fitting.check(functools.partial(self._check, state), batch)
-        if self.is_substitute:
-            report = replace(report, note=f"{report.note} {_SUBSTITUTED}".strip())
+            batch = first_examples(batch, self._settings.max_examples)
+            report = self.memory_retry.check(functools.partial(self._check, state), batch)
+        if self.checks_float16_instead:
+            report = replace(report, note=f"{report.note} {_FLOAT16_NOTE}".strip())
         return report
 
     def _check(self, state: Mapping[int, Tensor], batch: Any) -> Report:
-        recipe, backend, model = self._recipe, load_backend(), self._model
+        settings, backend, model = self._settings, load_backend(), self._model
         subject = entries.subject_of_batch(backend, model, batch, self._training, state)
-        if recipe.reference.model is not None:
-            subject = transplant(backend, subject, recipe.reference.model, True)
+        if settings.reference.model is not None:
+            subject = transplant(backend, subject, settings.reference.model, True)
         objective = objective_of_batch(backend, model, batch, state) if self._gradients else None
         if self._checker is None:
-            reference, target = self._places
-            if recipe.is_bare and self.is_the_reference:
+            reference, target = self._sides
+            if settings.uses_default_sides and self.is_the_reference:
                 target = SideSpec(replace(target.setup, precision="mixed_float16"))
-                self.is_substitute = True
-            self._checker = Checker(backend, subject, (reference, target), recipe.options, True)
+                self.checks_float16_instead = True
+            self._checker = Checker(backend, subject, (reference, target), settings.options, True)
         try:
             return self._checker.check(subject, objective)
         except ReferenceFailed as error:
-            if not recipe.has_data:
+            if not settings.has_data:
                 raise
-            raise UsageError(f"data= doesn't fit. {error}") from error
+            raise UsageError(f"data= doesn't fit the model. {error}") from error
 
     def close(self) -> None:
+        """Release what the two sides hold, such as another backend's process."""
         if self._checker:
             self._checker.sides.close()
 
 
 class TargetChecker:
-    """A target that names no device has a track on each device that trains.
+    """Checks one target. If the target names no device, each device that trains is checked.
 
-    Each checks its own share, so the reference does no more arithmetic than for one device.
+    Each device is checked on its own share of the batch, so the reference does no more arithmetic
+    than it would for one device.
+
+    Attributes:
+        device_checkers: One for each device, or a single one for the whole batch.
     """
 
-    def __init__(self, recipe: CheckSettings, engine: Engine, model: Any, target: Request) -> None:
-        track = functools.partial(DeviceChecker, recipe, engine, model, target)
-        is_open = not (target.words.device or target.words.backend or target.is_runtime)
+    def __init__(
+        self, settings: CheckSettings, engine: Engine, model: Any, target: Request
+    ) -> None:
+        checker_on = functools.partial(DeviceChecker, settings, engine, model, target)
+        names_a_place = target.words.device or target.words.backend or target.is_runtime
         # TensorFlow lets a strategy name devices that aren't there.
-        exist = set(engine.devices) <= set(load_backend().devices())
-        devices = engine.devices if is_open and exist and len(engine.devices) > 1 else []
-        self.tracks = [x for x in map(track, devices) if not x.is_the_reference] or [track()]
-        self._everywhere: set[str] = set()
+        all_exist = set(engine.devices) <= set(load_backend().devices())
+        is_split = not names_a_place and all_exist and len(engine.devices) > 1
+        checkers = map(checker_on, engine.devices if is_split else [])
+        self.device_checkers = [x for x in checkers if not x.is_the_reference] or [checker_on()]
+        self._faulty_on_two_devices: set[str] = set()
+        # By (device, layer name): a second device on which that faulty layer was fine.
         self._cleared_on: dict[tuple[str, str], str] = {}
 
-    def check(self, track: DeviceChecker, state: Mapping[int, Tensor]) -> Report:
-        """A fault may come from a device or from its share, so a second device is asked once."""
-        report = track.check(track.batch, state)
-        if len(self.tracks) == 1 or not report.faults:
+    def check(self, checker: DeviceChecker, state: Mapping[int, Tensor]) -> Report:
+        """Return the report of one device on its last batch.
+
+        A fault may come from the device, or from the examples that it got. So when a layer is
+        first at fault, a second device checks the same examples, and the cause says how that went.
+        """
+        report = checker.check(checker.batch, state)
+        if len(self.device_checkers) == 1 or not report.faults:
             return report
-        names = {fault.name for fault in report.faults} - self._everywhere
-        new = {name for name in names if (track.place, name) not in self._cleared_on}
-        if new:
-            suspects = {place for place, _ in self._cleared_on}
-            others = (x for x in self.tracks if x is not track)
-            second = min(others, key=lambda x: (x.place in suspects, x.failures_in_a_row))
-            self._ask(second, track, new, state)
-        layers = [self._blamed(x, track) if x.name in names else x for x in report.layers]
+        names = {fault.name for fault in report.faults} - self._faulty_on_two_devices
+        if new := {name for name in names if (checker.place, name) not in self._cleared_on}:
+            self._check_on_second_device(checker, new, state)
+        layers = [self._with_cause(x, checker) if x.name in names else x for x in report.layers]
         return replace(report, layers=layers)
 
-    def _ask(
-        self,
-        second: DeviceChecker,
-        track: DeviceChecker,
-        names: set[str],
-        state: Mapping[int, Tensor],
+    def _check_on_second_device(
+        self, first: DeviceChecker, names: set[str], state: Mapping[int, Tensor]
     ) -> None:
+        suspects = {place for place, _ in self._cleared_on}
+        others = (x for x in self.device_checkers if x is not first)
+        second = min(others, key=lambda x: (x.place in suspects, x.failures_in_a_row))
         try:
-            opinion = second.check(track.batch, state)
-        except Exception:  # Its own check will tell of that, and the first one's fault stands.
+            report = second.check(first.batch, state)
+        except Exception:  # The second device's own check will warn. The first one's fault stands.
             return
-        self._everywhere |= names & {fault.name for fault in opinion.faults}
-        cleared = names & {layer.name for layer in opinion.layers if layer.verdict == "ok"}
-        self._cleared_on |= {(track.place, name): second.place for name in cleared}
+        self._faulty_on_two_devices |= names & {fault.name for fault in report.faults}
+        cleared = names & {layer.name for layer in report.layers if layer.verdict == "ok"}
+        self._cleared_on |= {(first.place, name): second.place for name in cleared}
 
-    def _blamed(self, layer: LayerDiff, track: DeviceChecker) -> LayerDiff:
-        if other := self._cleared_on.get((track.place, layer.name)):
+    def _with_cause(self, layer: LayerDiff, checker: DeviceChecker) -> LayerDiff:
+        """Return the row, with what a second device showed added to its cause."""
+        if other := self._cleared_on.get((checker.place, layer.name)):
             cause = (
-                f"{other} gets the same examples right, so suspect {track.place} itself, and "
+                f"{other} gets the same examples right, so suspect {checker.place} itself, and "
                 f"train without it. There, {layer.cause}"
             )
-        elif layer.name in self._everywhere:
+        elif layer.name in self._faulty_on_two_devices:
             cause = f"{layer.cause} A second device does the same with these examples."
         else:
             return layer

@@ -13,8 +13,8 @@ from kerasdebug.text import printable
 
 
 def say(text: str, over_bar: bool = False) -> None:
-    """Print one line. With `over_bar` it takes the bar's place, and the bar goes on below it."""
-    with contextlib.suppress(OSError, ValueError):  # Nobody is listening any more.
+    """Print one line. With `over_bar` it overwrites the progress bar, which continues below."""
+    with contextlib.suppress(OSError, ValueError):  # Standard output has been closed.
         if sys.stdout is not None:
             _write(sys.stdout, text, over_bar)
 
@@ -29,7 +29,7 @@ def _write(stream: TextIO, text: str, over_bar: bool) -> None:
 
 
 def tensorboard_command(log_dir: Path) -> str:
-    """The command that opens these logs, ready to paste."""
+    """Return the shell command that opens these logs in TensorBoard."""
     here = Path.cwd()
     folder = str(log_dir.relative_to(here) if log_dir.is_relative_to(here) else log_dir)
     folder = remote_name(log_dir) or folder

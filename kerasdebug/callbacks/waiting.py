@@ -4,10 +4,10 @@ from kerasdebug.callbacks.dispatcher import FinishedStep
 
 
 class WaitTracker:
-    """Takes in every step whose wait was seen.
+    """Sums the waiting time and the total time of the steps whose wait could be measured.
 
     Attributes:
-        last_share: The share of the latest of them that was spent waiting.
+        last_share: The share of the latest such step that was spent waiting.
     """
 
     def __init__(self) -> None:
@@ -15,18 +15,19 @@ class WaitTracker:
         self._waited = self._seconds = 0.0
         self._steps = 0
 
-    def add(self, outcome: FinishedStep) -> None:
-        if outcome.waited is None:
+    def add(self, finished: FinishedStep) -> None:
+        """Count one step."""
+        if finished.waited is None:
             return
-        seconds = outcome.waited + outcome.seconds
-        self.last_share = outcome.waited / seconds if seconds else 0.0
-        if not outcome.begins_epoch:  # There, any pipeline first fills its buffers.
-            self._waited += outcome.waited
+        seconds = finished.waited + finished.seconds
+        self.last_share = finished.waited / seconds if seconds else 0.0
+        if not finished.begins_epoch:  # Any pipeline is slow there, as it fills its buffers.
+            self._waited += finished.waited
             self._seconds += seconds
             self._steps += 1
 
     def take(self) -> dict[str, float]:
-        """The totals since the last call."""
+        """Return the totals since the last call, and start again from zero."""
         totals = {"waited": self._waited, "seconds": self._seconds, "steps": self._steps}
         self._waited = self._seconds = self._steps = 0
         return totals

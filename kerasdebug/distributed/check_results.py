@@ -1,4 +1,4 @@
-"""A device's check, in the form in which it travels to the other workers."""
+"""The result of one device's check, in a form that can be sent to the other workers."""
 
 import contextlib
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.events.tensors import storable_values, worst_example
 
-# Of values, for one worker's checks at one step. Every worker is sent every other's.
+# The most bytes of layer values that one worker sends at one step. All the others receive them.
 _MAX_BYTES = 1 << 24
 
 
@@ -17,12 +17,12 @@ class CheckResult:
     """One check, or its failure.
 
     Attributes:
-        target: Its place in `target=`.
-        device: Its name among all the workers' devices.
+        target: The target's position in `target=`.
+        device: The device's name among all the workers' devices.
         report: None if the check failed.
-        failure: The warning that this gave.
-        shortfall: How lack of memory made it smaller.
-        values: Those of the report that travel with it, by index.
+        failure: The warning to give for a failed check, unless one was given already.
+        shortfall: A sentence on how the check was made smaller for lack of memory, if it was.
+        values: The layers' values that are sent with the report, by index.
     """
 
     target: int
@@ -34,21 +34,23 @@ class CheckResult:
 
     @property
     def is_faulty(self) -> bool:
+        """Whether a layer is at fault, or the outputs differ."""
         report = self.report
         return report is not None and (bool(report.faults) or report.output.verdict in FAULTS)
 
     def unpacked(self) -> "CheckResult":
-        """With a report that gives the `values`."""
+        """Return this result with a report whose `values()` reads from `self.values`."""
         if self.report is None:
             return self
         return replace(self, report=replace(self.report, values=self.values.get))
 
 
+# The dataclasses that a message with check results may hold.
 KINDS = (CheckResult, Report, LayerDiff, Metrics, Side, LayerValues)
 
 
 class ValuePacker:
-    """Picks the values that the chief would store, as far as there is room."""
+    """Picks the layer values that the chief would store, as far as they fit in a message."""
 
     def __init__(self, selection: IndexSelection) -> None:
         self._selection = selection
@@ -56,10 +58,11 @@ class ValuePacker:
         self.start_step()
 
     def start_step(self) -> None:
+        """Start a new step's budget of bytes."""
         self._room = _MAX_BYTES
 
     def pack(self, check: CheckResult) -> CheckResult:
-        """Let go of the check's other activations."""
+        """Return the check with only the picked values, so that its activations can be freed."""
         kept: dict[int, LayerValues] = {}
         if (report := check.report) is not None:
             selected = self._selection.pick(report.layers)

@@ -34,7 +34,7 @@ class _Due:
 
 
 class WatchingHook(FailureGuard, train.SessionRunHook, Generic[Plan]):  # type: ignore[name-defined]
-    """A hook that looks at the training runs that are due. It makes a plan for each kind."""
+    """The base of our hooks. It makes one plan for each set of fetches and feeds that trains."""
 
     def __init__(
         self, log_dir: str | os.PathLike[str], schedule: Schedule, tensors: Iterable[Tensor]

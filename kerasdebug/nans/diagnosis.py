@@ -1,4 +1,4 @@
-"""Names the place in one step at which NaN or Inf began."""
+"""Finds the place in one training step at which NaN or Inf began."""
 
 import contextlib
 import functools
@@ -16,27 +16,35 @@ from kerasdebug.capture.objective import objective_of_batch
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.backward.edges import edges_of
 from kerasdebug.distributed.engine import Engine
-from kerasdebug.nans.data import bad_data, is_bad
+from kerasdebug.nans.data import find_bad_data, has_nonfinite
 from kerasdebug.nans.origin import (
-    GUARD_DOMAIN,
+    AVOID_ZERO,
     NanOrigin,
-    Span,
+    ValueRange,
     exceeds,
     forward_advice,
     loss_advice,
-    word_for,
+    name_of_nonfinite,
 )
 from kerasdebug.summaries.models import weights_of
 from kerasdebug.summaries.roles import has_kernel
 from kerasdebug.summaries.tensors import as_array
 from kerasdebug.targets.local import LocalTarget, Setup
 
-# Small enough to end any overflow, and still a number in float16.
+# A gradient of this size can't overflow, and float16 can still hold it.
 _SMALL_GRADIENT = 2.0**-10
 
 
 class StepDiagnosis:
-    """One dry step with every tensor recorded. The variables must hold what it started from."""
+    """Examines a `record` of one training step, in which every layer's tensors were kept.
+
+    Layers are run again, so the variables must still hold the values that the step started from.
+
+    Attributes:
+        record: What the step computed.
+        nonfinite_loss_terms: The names of the loss terms that are NaN or Inf.
+        nonfinite_gradients: The `id` of each variable whose gradient holds NaN or Inf.
+    """
 
     def __init__(
         self,
@@ -49,49 +57,53 @@ class StepDiagnosis:
     ) -> None:
         self._backend, self._model, self._batch, self._state = backend, model, batch, state
         self._engine, self.record, self._calls = engine, record, record.calls
-        self._is_bad = functools.cache(lambda slot: is_bad(record.values.get(slot)))
-        self.bad_terms = [term for term, loss in record.losses.items() if is_bad(loss)]
-        self.bad_gradients = {key for key, x in record.gradients.items() if is_bad(x)}
+        self._has_nonfinite = functools.cache(lambda slot: has_nonfinite(record.values.get(slot)))
+        self.nonfinite_loss_terms = [
+            term for term, loss in record.losses.items() if has_nonfinite(loss)
+        ]
+        self.nonfinite_gradients = {key for key, x in record.gradients.items() if has_nonfinite(x)}
 
-    def before_backward(self) -> NanOrigin | None:
-        """An origin in the data, the forward pass or the loss.
+    def origin_before_backward(self) -> NanOrigin | None:
+        """Return an origin in the data, the forward pass or the loss, or None.
 
-        It is traced back from where it did harm, since masks and missing values are often NaN or
-        Inf on purpose.
+        Masks and missing values are often NaN or Inf on purpose. So the search starts where a NaN
+        does harm, in a layer with a kernel or in the loss, and goes back from there.
         """
-        is_harmed = bool(self.bad_terms or self.bad_gradients)
+        is_harmed = bool(self.nonfinite_loss_terms or self.nonfinite_gradients)
         for call in self._calls.values():
             slots = call.slots("in")[:1] if has_kernel(call) else []
-            if self.bad_terms:
+            if self.nonfinite_loss_terms:
                 slots += call.slots("loss") + (call.slots("out") if call.parent is None else [])
-            for slot in filter(self._is_bad, slots):
+            for slot in filter(self._has_nonfinite, slots):
                 origin = self._trace_back(slot)
                 if is_harmed or origin.kind == "nan_input":
                     return origin
-        if is_harmed and (labels := bad_data(self._batch, "labels")):
+        if is_harmed and (labels := find_bad_data(self._batch, "labels")):
             return labels
-        return self._in_loss() if self.bad_terms else None
+        return self._origin_in_loss() if self.nonfinite_loss_terms else None
 
     def _trace_back(self, slot: Slot) -> NanOrigin:
+        """Follow a NaN back to the first layer that made it from finite inputs, or to the data."""
         calls, order = self._calls, list(self._calls)
         while True:
             slot = Trace(calls, {}).origin(slot)
-            # What a row is given was computed by its parent, from what that had seen by then.
+            # A layer's input was computed by its parent, from the parent's own inputs and from the
+            # outputs of the sublayers that ran before.
             owner = calls[slot.row].parent if slot.role == "in" else slot.row
             earlier = [calls[name] for name in order[: order.index(slot.row)]]
             seen = [] if owner is None else calls[owner].slots("in")
             seen += [x for call in earlier if call.parent == owner for x in call.slots("out")]
-            if bad := [x for x in seen if self._is_bad(x)]:
-                # Beside a mask of -Inf, the NaN is what matters.
+            if bad := [x for x in seen if self._has_nonfinite(x)]:
+                # Prefer a tensor with a NaN, since one with only -Inf may be a mask.
                 slot = max(bad, key=lambda x: np.isnan(as_array(self.record.values[x])).any())
             elif owner is not None:
-                return self._in_forward(calls[owner], slot)
+                return self._origin_in_forward(calls[owner], slot)
             else:
-                evidence = "The NaN began in what train_step itself hands to its layers."
-                own = NanOrigin("nan_forward", None, evidence, GUARD_DOMAIN)
-                return bad_data(self._batch, "input") or own
+                evidence = "The NaN began in train_step's own code, which passes it to a layer."
+                own = NanOrigin("nan_forward", None, evidence, AVOID_ZERO)
+                return find_bad_data(self._batch, "input") or own
 
-    def _in_forward(self, call: Call, slot: Slot) -> NanOrigin:
+    def _origin_in_forward(self, call: Call, slot: Slot) -> NanOrigin:
         name, values = (
             call.name or self._model.name,
             np.atleast_1d(as_array(self.record.values[slot])),
@@ -102,60 +114,63 @@ class StepDiagnosis:
         with contextlib.suppress(Exception):
             subject = Subject.of(self._backend, self._model, {}, self._state)
             narrowed = subject.narrowed(call, inputs, {})
-            operation = self._place("eager").first_nonfinite_op(narrowed, Plan(frozenset()))
+            operation = self._local_target("eager").first_nonfinite_op(narrowed, Plan(frozenset()))
         what = "an added loss" if slot.role == "loss" else f"{bad.size:,} of {values.size:,} values"
-        span = self._span(call)
+        input_range, word = self._value_range(call), name_of_nonfinite(bad[0])
         evidence = (
-            f"The NaN began in the forward pass of {name}, which gives {word_for(bad[0])} in "
-            f"{what} from finite inputs{_told(span)}."
+            f"The NaN began in the forward pass of {name}, which gives {word} in "
+            f"{what} from finite inputs{_range_text(input_range)}."
             + (f" The first operation to do so is {operation}." if operation else "")
         )
-        return NanOrigin("nan_forward", name, evidence, forward_advice(call, span, operation))
+        advice = forward_advice(call, input_range, operation)
+        return NanOrigin("nan_forward", name, evidence, advice)
 
-    def _in_loss(self) -> NanOrigin:
-        term = next((x for x in self.bad_terms if x != "total"), "total")
+    def _origin_in_loss(self) -> NanOrigin:
+        term = next((x for x in self.nonfinite_loss_terms if x != "total"), "total")
         outermost = [call for call in self._calls.values() if call.parent is None]
-        outputs = self._span(outermost[-1], "out") if outermost else None
-        labels = self._labels_span()
+        outputs = self._value_range(outermost[-1], "out") if outermost else None
+        labels = self._label_range()
         loss = "it" if term == "total" else f"its term {term!r}"
-        value = word_for(as_array(self.record.losses[term]))
+        value = name_of_nonfinite(as_array(self.record.losses[term]))
         evidence = (
-            f"The NaN began in the loss: {loss} is {value}, though the labels{_told(labels)} and "
-            f"the model's outputs{_told(outputs)} are finite."
+            f"The NaN began in the loss: {loss} is {value}, though the labels"
+            f"{_range_text(labels)} and the model's outputs{_range_text(outputs)} are finite."
         )
         return NanOrigin("nan_loss", None, evidence, loss_advice(outputs, labels))
 
-    def in_backward(self) -> NanOrigin:
-        """The row nearest the loss that is given a finite gradient and gives back none."""
+    def origin_in_backward(self) -> NanOrigin:
+        """Return the origin of a NaN gradient at a finite loss, as exactly as it can be found."""
         with contextlib.suppress(Exception):
-            if origin := self._pull_back():
+            if origin := self._origin_from_layer_gradients():
                 return origin
-        rows = {name: place for place, name in enumerate(self._calls)}
-        weights = [x for x in weights_of(self._model) if id(x.variable) in self.bad_gradients]
+        rows = {name: at for at, name in enumerate(self._calls)}
+        weights = [x for x in weights_of(self._model) if id(x.variable) in self.nonfinite_gradients]
         last = max(reversed(weights), key=lambda x: rows.get(x.row, -1), default=None)
         evidence = "The NaN began in the backward pass, at a finite loss."
         if last:
             evidence += f" The last weight with a NaN or Inf gradient is {last.tag}."
-        advice = f"Look at that layer, its regularizer and all after it. {GUARD_DOMAIN}"
+        advice = f"Look at that layer, its regularizer and the layers after it. {AVOID_ZERO}"
         return NanOrigin("nan_gradient", last.row or None if last else None, evidence, advice)
 
-    def _pull_back(self) -> NanOrigin | None:
+    def _origin_from_layer_gradients(self) -> NanOrigin | None:
+        """Find the layer nearest the loss that turns a finite gradient into NaN or Inf."""
         backend, model = self._backend, self._model
         execution = backend.training_execution(model)
-        place = self._place("eager" if execution == "compiled" else execution)
+        target = self._local_target("eager" if execution == "compiled" else execution)
         batch, state = self._engine.whole(self._batch), self._engine.whole_state(self._state)
         subject = subject_of_batch(backend, model, batch, True, state)
-        trace = place.run(subject, Plan())
+        trace = target.run(subject, Plan())
         objective = objective_of_batch(backend, model, batch, state)
         assert objective.loss_gradient is not None
         seeds = objective.loss_gradient(trace)
-        if spoilt := [slot for slot, seed in seeds.items() if is_bad(seed)]:
-            call = trace.calls[trace.origin(spoilt[0]).row]
-            is_steep = exceeds(1 / _SMALL_GRADIENT, self._labels_span(), self._span(call, "out"))
+        if bad_seeds := [slot for slot, seed in seeds.items() if has_nonfinite(seed)]:
+            call = trace.calls[trace.origin(bad_seeds[0]).row]
+            ranges = self._label_range(), self._value_range(call, "out")
+            is_steep = exceeds(1 / _SMALL_GRADIENT, *ranges)
             if call.dtypes[call.slots("out")[0]] == "float16" and is_steep:
-                return self._overflow(call, "The gradient of the loss")
+                return self._gradient_overflow(call, "The gradient of the loss")
             evidence = "The NaN began in the gradient of the loss, whose own value is finite."
-            return NanOrigin("nan_loss", None, evidence, GUARD_DOMAIN)
+            return NanOrigin("nan_loss", None, evidence, AVOID_ZERO)
         seeds |= {s: keras.ops.ones_like(x) for s, x in trace.values.items() if s.role == "loss"}
         seeds = {slot: seed * (objective.scale or 1.0) for slot, seed in seeds.items()}
         edges = edges_of(trace, objective.reaches_inputs)
@@ -163,73 +178,73 @@ class StepDiagnosis:
         given = (slot for row in edges.values() for slot in row.given if slot.role != "loss")
         shapes |= {slot: tuple(trace.values[slot].shape) for slot in given}
 
-        def bad_gradients(factor: float) -> set[Slot]:
+        def nonfinite_slots(factor: float) -> set[Slot]:
             pull = Pull({slot: seed * factor for slot, seed in seeds.items()}, shapes)
-            gradients = place.run(subject, Plan(pull=pull)).values
-            return {slot for slot, gradient in gradients.items() if is_bad(gradient)}
+            gradients = target.run(subject, Plan(pull=pull)).values
+            return {slot for slot, gradient in gradients.items() if has_nonfinite(gradient)}
 
-        bad = bad_gradients(1.0)
+        bad = nonfinite_slots(1.0)
         for name, row in reversed(edges.items()):
             is_clean = bad.isdisjoint(trace.calls[name].slots("out"))
             made = bad.intersection(row.wanted)
-            if is_clean and any(_is_own(slot, name, trace.calls, bad) for slot in made):
-                # An infinite slope stays so, however small the gradient that it multiplies.
-                largest = max(map(abs, _span_of(seeds.values()) or (0,)))
-                if largest and made.isdisjoint(bad_gradients(_SMALL_GRADIENT / largest)):
-                    return self._overflow(self._calls[name], "Its gradient")
+            if is_clean and any(_began_in_row(slot, name, trace.calls, bad) for slot in made):
+                # An overflow goes away with a smaller gradient, and an infinite slope doesn't.
+                largest = max(map(abs, _range_of(seeds.values()) or (0,)))
+                if largest and made.isdisjoint(nonfinite_slots(_SMALL_GRADIENT / largest)):
+                    return self._gradient_overflow(self._calls[name], "Its gradient")
                 evidence = (
                     f"The NaN began in the gradient of {name or model.name}, which turns a finite "
                     f"gradient into NaN or Inf. The loss and that layer's inputs"
-                    f"{_told(self._span(self._calls[name]))} are finite."
+                    f"{_range_text(self._value_range(self._calls[name]))} are finite."
                 )
                 advice = (
                     "The slope of a sqrt, norm or power at 0 is infinite, even in the branch that "
-                    "a where drops. Add a small epsilon before it."
+                    "ops.where discards. Add a small epsilon before it."
                 )
                 return NanOrigin("nan_gradient", name or model.name, evidence, advice)
         return None
 
-    def _overflow(self, call: Call, what: str) -> NanOrigin:
-        name, labels = call.name or self._model.name, self._labels_span()
+    def _gradient_overflow(self, call: Call, what: str) -> NanOrigin:
+        name, labels = call.name or self._model.name, self._label_range()
         evidence = (
             f"The NaN began in the backward pass of {name}. {what} is too large for "
-            f"{call.compute_dtype}, with inputs{_told(self._span(call))} and labels{_told(labels)} "
-            "that are finite."
+            f"{call.compute_dtype}, with inputs{_range_text(self._value_range(call))} and "
+            f"labels{_range_text(labels)} that are finite."
         )
         advice = "Scale the labels and the inputs to about 1"
         if call.compute_dtype == "float16":
             advice += ", or use mixed_bfloat16"
         return NanOrigin("nan_gradient", name, evidence, f"{advice}.")
 
-    def _place(self, execution: str) -> LocalTarget:
+    def _local_target(self, execution: str) -> LocalTarget:
         device = self._backend.training_device(self._model)
         return LocalTarget(self._backend, self._model, Setup(device, execution, None))
 
-    def _span(self, call: Call, role: Any = "in") -> Span:
-        """Whole numbers count only where there are no others, as in an embedding."""
+    def _value_range(self, call: Call, role: Any = "in") -> ValueRange:
+        """Return the range of a call's floats, or of its integers if it has no floats."""
         tensors = [self.record.values.get(slot) for slot in call.slots(role)]
         floats = [x for x in tensors if x is not None and is_dense_float(x)]
-        return _span_of(
+        return _range_of(
             floats or [x for x in tensors if x is not None and is_dense(x) and "int" in dtype_of(x)]
         )
 
-    def _labels_span(self) -> Span:
+    def _label_range(self) -> ValueRange:
         leaves = keras.tree.flatten(keras.utils.unpack_x_y_sample_weight(self._batch)[1])
-        return _span_of(x for x in leaves if hasattr(x, "dtype") and is_dense_float(x))
+        return _range_of(x for x in leaves if hasattr(x, "dtype") and is_dense_float(x))
 
 
-def _span_of(tensors: Iterable[Any]) -> Span:
+def _range_of(tensors: Iterable[Any]) -> ValueRange:
     arrays = (x[np.isfinite(x)] for x in map(as_array, tensors))
     ends = [float(end) for x in arrays if x.size for end in (x.min(), x.max())]
     return (min(ends), max(ends)) if ends else None
 
 
-def _told(span: Span) -> str:
-    return f" ({span[0]:.3g} to {span[1]:.3g})" if span else ""
+def _range_text(ends: ValueRange) -> str:
+    return f" ({ends[0]:.3g} to {ends[1]:.3g})" if ends else ""
 
 
-def _is_own(slot: Slot, row: str, calls: Mapping[str, Call], bad: set[Slot]) -> bool:
-    """Whether a row's bad gradient at a slot came from no sublayer that ran after that slot."""
+def _began_in_row(slot: Slot, row: str, calls: Mapping[str, Call], bad: set[Slot]) -> bool:
+    """Return whether a row made a NaN gradient itself, and didn't get it from a later sublayer."""
     children = calls[row].children
     later = children if slot.row == row else children[children.index(slot.row) + 1 :]
     return not any(x in bad for child in later for x in calls[child].slots("in"))

@@ -16,75 +16,84 @@ from kerasdebug.capture.calls import Call, Tensor
 from kerasdebug.summaries.models import optimizers_of
 from kerasdebug.summaries.tensors import as_array
 
+# The default memory budget is the larger of these: a size, and a share of the activations' size.
 _LEAST_BYTES = 12 * 10**6
 _ACTIVATION_SHARE = 0.3
-# Of the training time, for checkpoints between the logged steps.
+# By default, checkpoints between the logged steps may take this share of the training time.
 _TIME_SHARE = 0.004
-# A replay takes a dry step for each.
+# This bounds the length of a replay, which runs the model once for each batch.
 _MAX_CALLS = 200
-# A bad gradient shows in the loss one step later.
+# A bad gradient shows in the loss only one step later.
 _LEAST_CALLS = 2
-# What opening a step costs, where the backend hides its batches from a glimpse.
-_OPENING_SECS = 0.002
+# Roughly what it costs to take a batch out of `train_function`'s arguments before a step.
+_TAKING_SECS = 0.002
 
 
 @dataclass(frozen=True)
 class SavedCall:
-    """One call of `train_function`.
+    """One call of `train_function`. With `steps_per_execution`, it trains on several batches.
 
     Attributes:
-        step: Its first step.
-        batches: Gives its batches.
-        chance: The backend's generator before it.
-        rates: The learning rates by `id`, where a callback is likely to have set them.
+        step: The number of its first step.
+        batches: Returns its batches.
+        rng_state: The state of the backend's random generator before the call.
+        learning_rates: By the variable's `id`. They are kept only at steps before which a callback
+            is likely to have set them.
     """
 
     step: int
     batches: Callable[[], Iterable[Any]]
-    chance: Any
-    rates: Mapping[int, Array] = field(default_factory=dict)
+    rng_state: Any
+    learning_rates: Mapping[int, Array] = field(default_factory=dict)
 
 
 class RecentSteps:
-    """Stays within a number of bytes, and by default within a small share of the time.
+    """A checkpoint in memory, and the batches that the model has trained on since.
+
+    It keeps to `max_bytes`. If that is None, it keeps to a default size, and also to a small share
+    of the training time.
 
     Attributes:
-        checkpoint: The variables' values by `id`, all finite. Empty if they don't fit.
-        start: The step before which it was taken.
-        calls: Those since then, or the last of them if not all fit.
-        is_whole: Whether they all do.
+        checkpoint: The variables' values by `id`, all finite. It is empty if they don't fit.
+        checkpoint_step: The step before which the checkpoint was taken.
+        calls: The calls since then, or only the latest ones if they don't all fit.
+        is_complete: Whether there is a checkpoint, and every call since is in `calls`.
     """
 
     def __init__(self, backend: Backend, model: Any, max_bytes: int | None) -> None:
         self.checkpoint: dict[int, Array] = {}
-        self.start = 0
+        self.checkpoint_step = 0
         self.calls: deque[SavedCall] = deque()
-        self.is_whole = False
+        self.is_complete = False
         self._backend, self._model = backend, model
-        self._asked = max_bytes
+        self._has_default_budget = max_bytes is None
         self._max_bytes = _LEAST_BYTES if max_bytes is None else max_bytes
-        self._state_bytes = self._call_bytes = 0
-        self._room = _LEAST_CALLS
-        self._affordable_at = 0.0
-        self._infinite: set[int] | None = None
+        self._checkpoint_bytes = self._call_bytes = 0
+        self._max_calls = _LEAST_CALLS
+        self._next_checkpoint_time = 0.0
+        self._infinite_from_start: set[int] | None = None
 
     @property
     def needed_bytes(self) -> int:
-        """Enough for a checkpoint at every tenth call."""
-        return self._state_bytes + 10 * self._call_bytes
+        """A budget that would hold a checkpoint and ten calls."""
+        return self._checkpoint_bytes + 10 * self._call_bytes
 
-    def is_due(self) -> bool:
-        """Whether a checkpoint is needed before the next call, and can be paid for."""
-        is_full = bool(self.checkpoint) and len(self.calls) >= self._room
-        return is_full and (self._asked is not None or time.perf_counter() >= self._affordable_at)
+    def needs_checkpoint(self) -> bool:
+        """Return whether no further call fits, and the time budget allows a new checkpoint."""
+        is_full = bool(self.checkpoint) and len(self.calls) >= self._max_calls
+        return is_full and (
+            not self._has_default_budget or time.perf_counter() >= self._next_checkpoint_time
+        )
 
-    def can_open(self, step_secs: float) -> bool:
-        """Whether opening each step to see its batches can be paid for."""
-        return _TIME_SHARE * step_secs > _OPENING_SECS if self._asked is None else self._asked > 0
+    def can_take_each_batch(self, step_secs: float) -> bool:
+        """Return whether the budget allows taking the batch out before every step."""
+        if self._has_default_budget:
+            return _TIME_SHARE * step_secs > _TAKING_SECS
+        return self._max_bytes > 0
 
-    def allow_for(self, calls: Mapping[str, Call]) -> None:
-        """By default, a model may use a share of what its own activations take."""
-        if self._asked is None:
+    def set_default_budget(self, calls: Mapping[str, Call]) -> None:
+        """Raise the default budget to a share of the size of these layer calls' outputs."""
+        if self._has_default_budget:
             leaves = (call for call in calls.values() if not call.children)
             sizes = (
                 _bytes(call.shapes.get(slot, ()), call.dtypes[slot])
@@ -93,62 +102,66 @@ class RecentSteps:
             )
             self._max_bytes = max(_LEAST_BYTES, int(_ACTIVATION_SHARE * sum(sizes)))
 
-    def add(self, kept: SavedCall | None) -> None:
-        """None is a call whose batches weren't seen."""
-        if kept is None or not self._max_bytes:
+    def add(self, call: SavedCall | None) -> None:
+        """Keep a call. None stands for one whose batches could not be seen."""
+        if call is None or not self._max_bytes:
             self.calls.clear()
-            self.is_whole = False
+            self.is_complete = False
             return
-        self.calls.append(kept)
-        while len(self.calls) > self._room:
+        self.calls.append(call)
+        while len(self.calls) > self._max_calls:
             self.calls.popleft()
-            self.is_whole = False
+            self.is_complete = False
 
     def batches(self) -> Iterator[tuple[int, Any]]:
-        """Each kept batch, with its step."""
-        return (pair for kept in self.calls for pair in enumerate(kept.batches(), kept.step))
+        """Return the batches that are kept, as (step, batch) pairs."""
+        return (pair for call in self.calls for pair in enumerate(call.batches(), call.step))
 
-    def renew(self, step: int, batch: Any, state: Mapping[int, Tensor]) -> bool:
-        """Take a checkpoint before this step. If a weight is spoilt, keep the old: False."""
+    def take_checkpoint(self, step: int, batch: Any, state: Mapping[int, Tensor]) -> bool:
+        """Replace the checkpoint before this step, if one fits in the budget.
+
+        Returns:
+            False if a weight holds NaN or Inf. The old checkpoint is kept then, for the replay.
+        """
         began, variables = time.perf_counter(), self.variables()
         tensors = (x for x in keras.tree.flatten(batch) if hasattr(x, "dtype"))
         batch_bytes = sum(_bytes(x.shape, str(x.dtype)) for x in tensors)
         self._call_bytes = max(batch_bytes * int(self._model.steps_per_execution), 1)
-        self._state_bytes = sum(_bytes(v.shape, v.dtype) for v in variables)
-        room = (self._max_bytes - self._state_bytes) // self._call_bytes
-        if room >= 1 and self.spoilt(state):
-            self._room += 1  # For the step after which it is looked into.
+        self._checkpoint_bytes = sum(_bytes(v.shape, v.dtype) for v in variables)
+        calls_that_fit = (self._max_bytes - self._checkpoint_bytes) // self._call_bytes
+        if calls_that_fit >= 1 and self.nonfinite_weights(state):
+            self._max_calls += 1  # The search begins only after the coming step.
             return False
-        self.checkpoint, self.start, self.is_whole = {}, step, room >= 1
-        self._room = max(min(room, _MAX_CALLS), _LEAST_CALLS)
-        if self.is_whole:
+        self.checkpoint, self.checkpoint_step, self.is_complete = {}, step, calls_that_fit >= 1
+        self._max_calls = max(min(calls_that_fit, _MAX_CALLS), _LEAST_CALLS)
+        if self.is_complete:
             self.calls.clear()
             self.checkpoint = {id(v): np.array(value_of(v, state)) for v in variables}
         now = time.perf_counter()
-        self._affordable_at = now + (now - began + _OPENING_SECS) / _TIME_SHARE
+        self._next_checkpoint_time = now + (now - began + _TAKING_SECS) / _TIME_SHARE
         return True
 
-    def spoilt(self, state: Mapping[int, Tensor]) -> list[Any]:
-        """The weights that hold NaN or Inf. A frozen one may have been Inf all along, as a mask."""
+    def nonfinite_weights(self, state: Mapping[int, Tensor]) -> list[Any]:
+        """Return the weights that hold NaN or Inf, except for frozen ones that always held Inf.
+
+        An attention mask may be such a weight.
+        """
         weights = (v for v in self._model.weights if "float" in v.dtype)
         bad = [v for v in weights if not np.isfinite(value_of(v, state)).all()]
-        if self._infinite is None:
-            self._infinite = {id(v) for v in bad if not v.trainable}
-        return [v for v in bad if id(v) not in self._infinite or np.isnan(value_of(v, state)).any()]
+        if self._infinite_from_start is None:
+            self._infinite_from_start = {id(v) for v in bad if not v.trainable}
+        masks = self._infinite_from_start
+        return [v for v in bad if id(v) not in masks or np.isnan(value_of(v, state)).any()]
 
     def variables(self) -> list[Any]:
-        """All that a step may read or change."""
-        slots = (
-            v
-            for optimizer in optimizers_of(self._model)
-            for v in getattr(optimizer, "variables", ())
-        )
+        """Return every variable that a training step may read or change."""
+        slots = (v for x in optimizers_of(self._model) for v in getattr(x, "variables", ()))
         found = (*self._backend.variables_of(self._model), *slots)
         return list({id(v): v for v in found if "string" not in v.dtype}.values())
 
 
 def value_of(variable: Any, state: Mapping[int, Tensor]) -> Array:
-    """A variable's value, without a copy where possible."""
+    """Return a variable's value, from `state` if it is there, and without a copy if possible."""
     return as_array(state.get(id(variable), variable))
 
 

@@ -97,10 +97,10 @@ def test_a_broken_channel_is_not_tried_again():
 def due_steps(schedule, seconds_a_step):
     def work(team):
         own = schedule()
-        agreement, due = SharedSchedule(own, team), []
+        shared, due = SharedSchedule(own, team), []
         for step in range(5000):
             now = step * seconds_a_step * (1 + team.rank)  # The clocks disagree.
-            if agreement.may_be_due(step) and agreement.is_due(step, step, now, False):
+            if shared.should_ask(step) and shared.is_due(step, step, now, False):
                 due.append(step)
                 own.mark_done(step, now, cost=0.5)
         return due

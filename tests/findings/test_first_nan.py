@@ -153,8 +153,8 @@ def test_a_small_budget_is_kept_to_by_new_checkpoints(tmp_path):
     model.compile("sgd", "mse")
 
     def note(batch, logs):
-        tape = callback._nans.watch.tape
-        held.append(sum(x.nbytes for x in tape.checkpoint.values()) + len(tape.calls) * BATCH * 80)
+        kept = callback._nans.detector.recent_steps
+        held.append(sum(x.nbytes for x in kept.checkpoint.values()) + len(kept.calls) * BATCH * 80)
 
     callbacks = [callback, keras.callbacks.LambdaCallback(on_train_batch_end=note)]
     x = spoilt(np.exp(X), -1, step=17)
