@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import keras
 
-from kerasdebug.capture.backend import Function, Glimpse, load_backend
+from kerasdebug.capture.backend import FetchedBatches, Function, load_backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.errors import UsageError
 
@@ -60,7 +60,7 @@ class FinishedStep:
     """
 
     trained: int
-    fetched: Glimpse
+    fetched: FetchedBatches
     batches: Sequence[Any]
     result: Any
     loss: float
@@ -244,7 +244,7 @@ class StepDispatcher(keras.callbacks.Callback):
     def _train(self, original: Function, arguments: Any, trained: int, idle: float) -> Any:
         """Run a step that is not due. `idle` is the time that `fit` spent between two steps."""
         began = time.perf_counter()
-        result, fetched = self._backend.glimpse_step(original, arguments)
+        result, fetched = self._backend.run_step(original, arguments)
         waited = fetched.waited
         if waited is not None:
             began += waited
@@ -275,7 +275,7 @@ class StepDispatcher(keras.callbacks.Callback):
             raise
         began = time.perf_counter()
         # `fetched` shows the listeners whether they will see the batches of steps that aren't due.
-        result, fetched = self._backend.glimpse_step(original, pending.arguments)
+        result, fetched = self._backend.run_step(original, pending.arguments)
         self._awaiting_after_step = due
         if self._listeners:
             self._notify_listeners(trained, fetched, pending.batches, result, waited, began)
@@ -284,7 +284,7 @@ class StepDispatcher(keras.callbacks.Callback):
     def _notify_listeners(
         self,
         trained: int,
-        fetched: Glimpse,
+        fetched: FetchedBatches,
         batches: Sequence[Any],
         result: Any,
         waited: float | None,

@@ -54,7 +54,7 @@ class PendingStep:
 
 
 @dataclass
-class Glimpse:
+class FetchedBatches:
     """What one call of `train_function` was seen to take, at next to no cost.
 
     Attributes:
@@ -155,11 +155,11 @@ class Backend(ABC):
         return self.call_train_step(model, batch, state), {}
 
     @abstractmethod
-    def glimpse_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, Glimpse]:
+    def run_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, FetchedBatches]:
         """Call `train_function` just as `fit` would, and note what it takes."""
 
     def batches_in(self, model: Any, items: list[Any]) -> list[Any]:
-        """The whole batches among the items of a glimpse."""
+        """The whole batches among the `items` of `FetchedBatches`."""
         return items
 
     def logs_in(self, result: Any) -> Any:

@@ -17,9 +17,9 @@ import numpy as np
 from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import (
     Backend,
+    FetchedBatches,
     FlatFunction,
     Function,
-    Glimpse,
     Marked,
     PendingStep,
     Shapes,
@@ -177,10 +177,10 @@ class Jax(Backend):
         batches = self.batches_in(model, items)
         return PendingStep(batches, (state, iter(items)), _by_id(model, state), waited)
 
-    def glimpse_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, Glimpse]:
-        (state, iterator), glimpse = arguments, Glimpse([])
-        noted = map(glimpse.noting, itertools.repeat(iterator.__next__))
-        return run(state, noted), glimpse
+    def run_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, FetchedBatches]:
+        (state, iterator), fetched = arguments, FetchedBatches([])
+        noted = map(fetched.noting, itertools.repeat(iterator.__next__))
+        return run(state, noted), fetched
 
     def batches_in(self, model: Any, items: list[Any]) -> list[Any]:
         return _unstack(items[0]) if _STACKS_GROUPS and model.steps_per_execution > 1 else items

@@ -15,9 +15,9 @@ import tensorflow as tf
 from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import (
     Backend,
+    FetchedBatches,
     FlatFunction,
     Function,
-    Glimpse,
     Marked,
     PendingStep,
     Shapes,
@@ -188,17 +188,17 @@ class TensorFlow(Backend):
             [_without_optionals(batch) for batch in group], (iter(again),), {}, waited
         )
 
-    def glimpse_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, Glimpse]:
+    def run_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, FetchedBatches]:
         # Groups of steps, and older Keras, fetch inside their graph, where nothing is seen.
-        (iterator,), glimpse = arguments, Glimpse([])
+        (iterator,), fetched = arguments, FetchedBatches([])
         fetch = getattr(iterator, "get_next_as_optional", None)
         if fetch is None:
-            return run(iterator), glimpse
+            return run(iterator), fetched
         iterator.get_next_as_optional = lambda: (
-            glimpse.noting(fetch) if tf.executing_eagerly() else fetch()
+            fetched.noting(fetch) if tf.executing_eagerly() else fetch()
         )
         try:
-            return run(iterator), glimpse
+            return run(iterator), fetched
         finally:
             del iterator.get_next_as_optional
 

@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import (
     Backend,
+    FetchedBatches,
     FlatFunction,
     Function,
-    Glimpse,
     Marked,
     PendingStep,
     Shapes,
@@ -166,9 +166,9 @@ class Torch(Backend):
     def open_step(self, model: Any, arguments: tuple[Any, ...]) -> PendingStep:
         return PendingStep(list(arguments[0]), arguments, {})
 
-    def glimpse_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, Glimpse]:
-        glimpse = Glimpse(list(arguments[0]), chance=self.chance())
-        return run(*arguments), glimpse
+    def run_step(self, run: Function, arguments: tuple[Any, ...]) -> tuple[Any, FetchedBatches]:
+        fetched = FetchedBatches(list(arguments[0]), chance=self.chance())
+        return run(*arguments), fetched
 
     def chance(self) -> Any:
         return torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in _gpus_in_use()]

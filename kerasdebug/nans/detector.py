@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasdebug.capture.backend import Backend, Glimpse
+from kerasdebug.capture.backend import Backend, FetchedBatches
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.distributed.engine import Engine
 from kerasdebug.errors import brief
@@ -115,7 +115,9 @@ class NanDetector:
         rates = (v for v in variables if v.name == "learning_rate")
         self._learning_rates = {id(v): np.array(value_of(v, state)) for v in rates}
 
-    def after_step(self, step: int, fetched: Glimpse, batches: Sequence[Any], loss: float) -> None:
+    def after_step(
+        self, step: int, fetched: FetchedBatches, batches: Sequence[Any], loss: float
+    ) -> None:
         """Keep a step's batches for a replay, and test its loss. Call this after every step."""
         rates, self._learning_rates = self._learning_rates, {}
         unpack = functools.partial(self._backend.batches_in, self._model, fetched.items)
