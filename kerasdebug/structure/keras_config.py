@@ -33,7 +33,7 @@ class Step(NamedTuple):
 WeightFinder = Callable[[Sequence[Step]], Sequence[Shape]]
 
 
-class _Tensor(NamedTuple):
+class _SavedTensor(NamedTuple):
     layer: str
     call: int
     output: int
@@ -41,9 +41,9 @@ class _Tensor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Call:
+class _SavedCall:
     entry: Entry
-    inputs: Sequence[_Tensor]
+    inputs: Sequence[_SavedTensor]
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] | None = None
 
@@ -60,7 +60,7 @@ def read_config(model: Any, format: str, weights: WeightFinder = lambda path: ()
     else:
         inputs = builder.add_inputs(_built_shapes(model))
         name = str(model["config"].get("name", "model"))
-        outputs = [builder.add_layer(_Call(model, ()), inputs, name, None, ())]
+        outputs = [builder.add_layer(_SavedCall(model, ()), inputs, name, None, ())]
         notes = ("A subclassed model's file has no graph. Use kerasdebug.describe(model, x).",)
     return Structure(builder.finished(), tuple(outputs), format, notes)
 
@@ -92,7 +92,7 @@ class _Builder:
             given = [self._add_input(calls[tensor[:2]].entry) for tensor in inputs]
         results = {tensor[:2]: source for tensor, source in zip(inputs, given, strict=False)}
 
-        def source_of(tensor: _Tensor) -> Source:
+        def source_of(tensor: _SavedTensor) -> Source:
             place, output = results[tensor[:2]]
             source = Source(place, output + tensor.output)
             if tensor.stated:
@@ -113,7 +113,7 @@ class _Builder:
 
     def add_layer(
         self,
-        call: _Call,
+        call: _SavedCall,
         inputs: Sequence[Source],
         name: str,
         parent: str | None,
@@ -166,7 +166,7 @@ class _Builder:
         return self.add_inputs([shape], _name(entry), str(config.get("dtype") or ""))[0]
 
 
-_Graph = tuple[dict[tuple[str, int], _Call], list[_Tensor], list[_Tensor]]
+_Graph = tuple[dict[tuple[str, int], _SavedCall], list[_SavedTensor], list[_SavedTensor]]
 
 
 def _functional(model: Entry) -> _Graph:
@@ -177,10 +177,10 @@ def _functional(model: Entry) -> _Graph:
     listed = {tensor[:2] for tensor in _tensors(wiring, entries) if tensor.stated is None}
     is_keras_2 = not any(tensor.stated for tensor in _tensors(wiring, entries))
 
-    def tensors(nest: Any) -> list[_Tensor]:
+    def tensors(nest: Any) -> list[_SavedTensor]:
         return [t._replace(call=t.call - starts_at_one(t)) for t in _tensors(nest, entries)]
 
-    def starts_at_one(tensor: _Tensor) -> bool:
+    def starts_at_one(tensor: _SavedTensor) -> bool:
         inner = entries[tensor.layer]
         may = "input_layers" in inner["config"] or (is_keras_2 and _is_graph(inner))
         return may and tensor.stated is None and (tensor.layer, 0) not in listed
@@ -194,7 +194,7 @@ def _functional(model: Entry) -> _Graph:
                 first = node if isinstance(node[0], str) else node[0]
                 extra = first[3] if isinstance(first, list) and len(first) == 4 else {}
                 args, kwargs = (), {k: v for k, v in extra.items() if not tensors(v)}
-            calls[name, number] = _Call(entry, tensors(node), args, kwargs)
+            calls[name, number] = _SavedCall(entry, tensors(node), args, kwargs)
     return calls, tensors(config["input_layers"]), tensors(config["output_layers"])
 
 
@@ -204,20 +204,22 @@ def _sequential(model: Entry) -> _Graph:
         first = entries[0]["config"] if entries else {}
         shape = first.get("batch_input_shape") or next(iter(_built_shapes(model)), None)
         entries.insert(0, {"class_name": "InputLayer", "config": {"batch_shape": shape}})
-    calls: dict[tuple[str, int], _Call] = {}
+    calls: dict[tuple[str, int], _SavedCall] = {}
     counts: Counter[str] = Counter()
-    chain: list[_Tensor] = []
+    chain: list[_SavedTensor] = []
     for entry in entries:
         name, shapes = _name(entry), _built_shapes(entry)
         stated = Output(_shape(shapes[0])) if len(shapes) == 1 and not counts[name] else None
-        calls[name, counts[name]] = _Call(entry, [t._replace(stated=stated) for t in chain[-1:]])
-        chain.append(_Tensor(name, counts[name], 0))
+        calls[name, counts[name]] = _SavedCall(
+            entry, [t._replace(stated=stated) for t in chain[-1:]]
+        )
+        chain.append(_SavedTensor(name, counts[name], 0))
         counts[name] += 1
     return calls, chain[:1], chain[-1:]
 
 
 def _running_order(
-    calls: Mapping[tuple[str, int], _Call], outputs: Sequence[_Tensor]
+    calls: Mapping[tuple[str, int], _SavedCall], outputs: Sequence[_SavedTensor]
 ) -> list[tuple[str, int]]:
     """Keras runs the calls that are farthest from the outputs first, and so numbers the rows."""
     depths: dict[tuple[str, int], int] = {}
@@ -231,17 +233,19 @@ def _running_order(
     return sorted(depths, key=lambda key: -depths[key])
 
 
-def _tensors(nest: Any, layers: Mapping[str, Entry]) -> Iterator[_Tensor]:
+def _tensors(nest: Any, layers: Mapping[str, Entry]) -> Iterator[_SavedTensor]:
     if isinstance(nest, dict) and nest.get("class_name") == "__keras_tensor__":
         config = nest["config"]
         layer, call, output = config["keras_history"]
-        yield _Tensor(layer, call, output, Output(_shape(config["shape"]), str(config["dtype"])))
+        yield _SavedTensor(
+            layer, call, output, Output(_shape(config["shape"]), str(config["dtype"]))
+        )
     elif isinstance(nest, dict):
         for key in sorted(nest):
             yield from _tensors(nest[key], layers)
     elif isinstance(nest, list):
         if [*map(type, nest[:3])] == [str, int, int] and nest[0] in layers:
-            yield _Tensor(*nest[:3])
+            yield _SavedTensor(*nest[:3])
         for item in nest:
             yield from _tensors(item, layers)
 

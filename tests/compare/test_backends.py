@@ -19,7 +19,7 @@ from keras import layers, ops
 import kerasdebug as kd
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.cli.main import main
-from kerasdebug.targets.worker.link import Link
+from kerasdebug.targets.worker.client import WorkerClient
 from kerasdebug.targets.worker.process import Process
 from tests import zoo
 from tests.support import BACKEND, ROOT, Block, chain, names, normal, only_on, row, to_numpy
@@ -36,11 +36,11 @@ on_posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 def kept_worker(engine):
     """Let the comparisons inside share one worker."""
     user = threading.Event()  # Any object will do.
-    link = Link.join(user, load_backend(), engine)
+    client = WorkerClient.join(user, load_backend(), engine)
     try:
         yield
     finally:
-        link.leave(user)
+        client.leave(user)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -326,15 +326,15 @@ def test_the_model_is_sent_once_and_so_is_each_array(tmp_path, monkeypatch):
     frozen.kernel.assign(normal(6, 7, seed=11))
     train(model, kd.DiffCallback(tmp_path, target=OTHER, every_steps=1))
     assert [method for method, _ in requests].count("load") == 1
-    parcels = [arguments[0] for method, arguments in requests if method == "run"]
-    shapes = [array.shape for parcel in parcels for array, _ in parcel.arrays.values()]
+    passes = [arguments[0] for method, arguments in requests if method == "run"]
+    shapes = [array.shape for request in passes for array, _ in request.arrays.values()]
     checks = len(kd.read(tmp_path)[0].steps)
-    assert len(parcels) >= 4 * checks
+    assert len(passes) >= 4 * checks
     assert shapes.count((6, 7)) == 1
     assert shapes.count((7, 2)) == checks
     # The frozen layer's output and its gradient, each as that layer's and the next one's.
     assert shapes.count((2, 7)) <= 3 * checks
-    held = sum(len(parcel.arrays) - len(parcel.stale) for parcel in parcels)
+    held = sum(len(request.arrays) - len(request.stale) for request in passes)
     assert held <= 2 * len(shapes) / checks
 
 

@@ -18,7 +18,7 @@ STILL_TO_MOVE = {
     "kerasdebug/events/remote/spool.py",
     "kerasdebug/nans/replay.py",
     "kerasdebug/summaries/models.py",
-    "kerasdebug/targets/worker/link.py",
+    "kerasdebug/targets/worker/client.py",
     "kerasdebug/targets/worker/packing.py",
 }
 # Python documents these, in spite of the underscore: named tuples, and os._exit.

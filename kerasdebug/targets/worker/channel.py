@@ -11,7 +11,7 @@ _SIZE = struct.Struct("<Q")
 
 
 def send(stream: IO[bytes], message: Any) -> None:
-    """Arrays are written from their own memory, with no copy."""
+    """Write one message. Its arrays are written from their own memory, with no copy."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
     parts = [memoryview(head), *(buffer.raw() for buffer in buffers)]
@@ -22,7 +22,7 @@ def send(stream: IO[bytes], message: Any) -> None:
 
 
 def receive(stream: IO[bytes]) -> list[bytearray]:
-    """The parts of one message, for `decode`. EOFError if the other end has gone."""
+    """Return the parts of one message, for `decode`. Raise EOFError if the sender has gone."""
     (count,) = _SIZE.unpack(_read(stream, _SIZE.size))
     sizes = _SIZE.iter_unpack(_read(stream, count * _SIZE.size))
     return [_read(stream, size) for (size,) in sizes]

@@ -22,9 +22,10 @@ _DRAWS = (
 
 
 class _KerasDraws(Backend):
-    """Takes a call of Keras's function for one draw, whatever the backend does inside it.
+    """Counts each call of a `keras.random` function as one draw, whatever happens inside it.
 
-    For `normal(mean, stddev)`, TensorFlow draws the result and JAX a unit normal.
+    The backends' own draws can't be exchanged: for `normal(mean, stddev)`, TensorFlow draws the
+    result itself, while JAX draws a unit normal and scales it.
     """
 
     def draw(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -51,7 +52,7 @@ class _KerasDraws(Backend):
 
 @functools.cache
 def with_portable_draws(backend: Backend) -> Backend:
-    """The same backend, with draws that can be handed to another."""
+    """Return the same backend, but recording random draws that another backend can reuse."""
     functions = {
         "random_functions": (*backend.random_functions, *((_RANDOM, name) for name in _DRAWS)),
         "dropout_functions": (*backend.dropout_functions, (_RANDOM, "dropout")),

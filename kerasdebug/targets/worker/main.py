@@ -1,4 +1,7 @@
-"""The worker's first steps and its loop. It imports Keras only once it can't be left behind."""
+"""The worker process's entry point and its loop of requests.
+
+Keras is imported late, so that a worker whose parent dies during that slow import still exits.
+"""
 
 import contextlib
 import ctypes
@@ -18,18 +21,18 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Failure:
+class ErrorReply:
     """An exception as text, since its class may exist in one backend alone."""
 
     kind: str
     text: str
 
     @staticmethod
-    def of(error: Exception) -> "Failure":
+    def of(error: Exception) -> "ErrorReply":
         if isinstance(error, UsageError):
-            return Failure("UsageError", str(error))
+            return ErrorReply("UsageError", str(error))
         kind, _, text = brief(error).partition(": ")
-        return Failure("MemoryError" if is_out_of_memory(error) else kind, text)
+        return ErrorReply("MemoryError" if is_out_of_memory(error) else kind, text)
 
     def as_error(self) -> Exception:
         known: dict[str, type[Exception]] = {"UsageError": UsageError, "MemoryError": MemoryError}
@@ -45,14 +48,14 @@ def main(parent: int) -> None:
     os.dup2(2, 1)
     inbox: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
-    _end_with(parent)
+    _exit_with_parent(parent)
     replies.write(channel.GREETING)
     try:
         from kerasdebug.targets.worker.server import Server
 
         server = Server()
     except Exception as error:
-        channel.send(replies, Failure.of(error))
+        channel.send(replies, ErrorReply.of(error))
         return
     channel.send(replies, None)
     while True:
@@ -64,11 +67,11 @@ def _answer(server: Any, request: list[bytearray]) -> Any:
         method, arguments = channel.decode(request)
         return getattr(server, method)(*arguments)
     except Exception as error:
-        return Failure.of(error)
+        return ErrorReply.of(error)
 
 
 def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[list[bytearray]]") -> None:
-    """A thread of its own sees the pipe close, even in the middle of a long pass."""
+    """Queue the requests, and exit when the pipe closes, even in the middle of a long pass."""
     try:
         while True:
             inbox.put(channel.receive(requests))
@@ -76,8 +79,8 @@ def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[list[bytearray]]") ->
         os._exit(0)
 
 
-def _end_with(parent: int) -> None:
-    """The pipe stays open while a fork of the parent lives, such as a data loader."""
+def _exit_with_parent(parent: int) -> None:
+    """Exit when the parent does. Its forks, such as data loaders, may keep the pipe open."""
     if sys.platform == "win32":
         return
     if sys.platform == "linux":  # This works even while native code holds Python's lock.

@@ -12,13 +12,14 @@ from kerasdebug.capture.calls import Call, Plan, Slot
 from kerasdebug.capture.subject import Subject
 from kerasdebug.diff.records import Side
 
-Token = int | bytes  # Names an array that the worker holds.
+ArrayKey = int | bytes  # Names an array that the worker holds.
+# Stands for "target" or "reference" in a message, since the worker doesn't know which it is.
 ROLE = "{role}"
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Keras's process-wide settings, which layers read as they run."""
+class KerasSettings:
+    """Keras's process-target settings, which layers read as they run."""
 
     floatx: str
     epsilon: float
@@ -27,11 +28,11 @@ class Settings:
     x64_mode: str | None
 
     @staticmethod
-    def here() -> "Settings":
+    def current() -> "KerasSettings":
         config = keras.config
         # On TensorFlow the mode is no choice of the user's.
         is_chosen = hasattr(config, "x64_mode") and config.backend() != "tensorflow"
-        return Settings(
+        return KerasSettings(
             config.floatx(),
             config.epsilon(),
             config.image_data_format(),
@@ -51,7 +52,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Way:
+class PortableSetup:
     """A `Setup` as it was asked for, with layers in place of their `id`."""
 
     device: str
@@ -61,53 +62,62 @@ class Way:
 
 
 @dataclass(frozen=True)
-class Description:
+class SideDescription:
+    """How the worker runs a model: the `Target` properties of the same names."""
+
     side: Side
     float32_format: str
 
 
 @dataclass(frozen=True)
-class Job:
-    """One pass, with tokens in place of tensors, and objects in place of their `id`.
+class PassJob:
+    """A pass to run, with keys in place of tensors, and objects in place of their `id`.
 
     Attributes:
-        way: How it runs.
-        subject: Without its weights, variables and members.
+        setup: How it runs.
+        subject: What is run, without its weights, variables and members.
         weights: Each variable, with its value.
-        members: The layers and operations that have lasting names.
-        plan: Without its guide.
-        guide: The plan's, or None if it is the last one that was sent.
+        members: The objects whose `id` is in `Subject.members`.
+        plan: What to feed and record, without its guide.
+        guide: The plan's guide, or None if the worker has it from the request before.
     """
 
-    way: Way
+    setup: PortableSetup
     subject: Subject
-    weights: list[tuple[Any, Token]]
+    weights: list[tuple[Any, ArrayKey]]
     members: list[Any]
     plan: Plan
     guide: Mapping[str, Call] | None
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """A packed `Job`, the arrays that are new with their real dtypes, and those to let go of."""
+class PassRequest:
+    """What the worker is sent for one pass.
+
+    Attributes:
+        job: A `PassJob`, as `pack` wrote it.
+        arrays: The arrays that the worker lacks, each with the dtype of its tensor.
+        stale: The keys of the arrays that the worker can drop.
+    """
 
     job: bytes
-    arrays: Mapping[Token, tuple[Array, str]]
-    stale: set[Token]
+    arrays: Mapping[ArrayKey, tuple[Array, str]]
+    stale: set[ArrayKey]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One pass, with nothing in it of the worker's backend or of the user's classes.
+class PassResult:
+    """The result of one pass. It holds no tensor of the worker's and no class of the user's.
 
     Attributes:
-        calls: An operation is its position among the known objects, or None.
-        partial: The calls that lack their operation, or nests that hold more than plain values.
-        values: With 16-bit floats widened.
-        complaint: Why the pass didn't run as asked, with `ROLE` for the side's role.
+        calls: Each call's `operation` is a position in `WorkerClient.objects`, or None for an
+            operation that was made during the pass.
+        incomplete: The names of the calls whose operation, arguments or result can't be sent back.
+        values: The recorded tensors, with 16-bit floats as float32.
+        setup_error: Why the pass didn't run as asked, with `ROLE` for the side's role.
     """
 
     calls: Mapping[str, Call]
-    partial: set[str]
+    incomplete: set[str]
     values: Mapping[Slot, Array]
-    complaint: str | None
+    setup_error: str | None

@@ -18,11 +18,11 @@ import keras
 from kerasdebug.capture.backend import Backend, dtype_of
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.targets.worker import unpacking
-from kerasdebug.targets.worker.foreign import library_of
 from kerasdebug.targets.worker.own_code import own_code_by_value
-from kerasdebug.targets.worker.unpacking import Unsent
+from kerasdebug.targets.worker.portability import library_of
+from kerasdebug.targets.worker.unpacking import NotCopied
 
-_HOLLOW = (keras.Operation, keras.metrics.Metric, keras.losses.Loss)
+_COPIED_BY_ATTRIBUTE = (keras.Operation, keras.metrics.Metric, keras.losses.Loss)
 _TRAINING = (keras.optimizers.Optimizer, keras.callbacks.Callback)
 # Whole names and never prefixes: a layer may well have a `_self_attention` of its own.
 _BOOKKEEPING = frozenset(
@@ -52,7 +52,7 @@ class Packed:
 
     Attributes:
         data: The pickle.
-        objects: The layers, operations and variables in it, in the order that `unpack` gives.
+        objects: The layers, operations and variables in it, in the order that `unpack` returns.
     """
 
     data: bytes
@@ -60,7 +60,7 @@ class Packed:
 
 
 def pack(backend: Backend, value: Any, known: Mapping[int, int]) -> Packed:
-    """Pickle a value, without the values of its variables.
+    """Return a value as a pickle, without the values of its variables.
 
     `known` has the positions, by `id`, of the objects that the worker has already.
     """
@@ -68,21 +68,21 @@ def pack(backend: Backend, value: Any, known: Mapping[int, int]) -> Packed:
         try:
             return _Packer(backend, known).pack(value)
         except Exception:
-            return _Packer(backend, known, is_careful=True).pack(value)
+            return _Packer(backend, known, skips_unpicklable=True).pack(value)
 
 
 class _Packer(cloudpickle.Pickler):
     """Writes each layer empty, and its attributes later, so that a deep model needs no deep stack.
 
-    A careful one tries each attribute first, and leaves out those that can't be pickled.
+    With `skips_unpicklable`, it tries each attribute first, and leaves out those that fail.
     """
 
-    def __init__(self, backend: Backend, known: Mapping[int, int], is_careful: bool = False):
+    def __init__(self, backend: Backend, known: Mapping[int, int], skips_unpicklable: bool = False):
         self._file = io.BytesIO()
         super().__init__(self._file)
         self._backend = backend
         self._known = known
-        self._is_careful = is_careful
+        self._skips_unpicklable = skips_unpicklable
         self._objects: list[Any] = []
         self._seen: set[int] = set()
 
@@ -97,12 +97,12 @@ class _Packer(cloudpickle.Pickler):
         kind = type(obj)
         if id(obj) in self._known:
             return unpacking.known, (self._known[id(obj)],)
-        if isinstance(obj, (*_HOLLOW, keras.Variable)):
-            return self._emptied(obj)
+        if isinstance(obj, (*_COPIED_BY_ATTRIBUTE, keras.Variable)):
+            return self._without_attributes(obj)
         if isinstance(obj, keras.random.SeedGenerator):
             return keras.random.SeedGenerator, (obj._initial_seed, obj.name)
         if isinstance(obj, _TRAINING):
-            return Unsent, (f"it uses a {kind.__name__}, which stays with the training",)
+            return NotCopied, (f"it uses a {kind.__name__}, which stays with the training",)
         if kind.__module__.startswith("keras."):
             if kind.__name__ == "DynamicBackend":
                 return kind, ()
@@ -113,13 +113,13 @@ class _Packer(cloudpickle.Pickler):
             return unpacking.tensor, (self._backend.to_numpy(obj), dtype_of(obj))
         return super().reducer_override(obj)
 
-    def _emptied(self, obj: Any) -> Any:
+    def _without_attributes(self, obj: Any) -> Any:
         if id(obj) not in self._seen:
             self._seen.add(id(obj))
             self._objects.append(obj)
         if isinstance(obj, keras.Variable):
             return unpacking.variable, (tuple(obj.shape), obj.dtype, obj.trainable, obj.name)
-        if self._is_careful and (reason := self._refusal(type(obj))):
+        if self._skips_unpicklable and (reason := self._pickling_error(type(obj))):
             raise UsageError(
                 f"The class of {obj.name!r}, {type(obj).__name__}, can't be sent to another "
                 f"backend's process ({reason}). Its code uses a global or a class attribute that "
@@ -129,36 +129,36 @@ class _Packer(cloudpickle.Pickler):
         is_graph = isinstance(obj, keras.Function) and isinstance(obj, keras.Model)
         models = [x for x in type(obj).__mro__ if is_graph and issubclass(x, keras.Model)]
         ancestry = [(x, x.__bases__) for x in models if not x.__module__.startswith("keras.")]
-        return unpacking.hollow, (type(obj), ancestry)
+        return unpacking.empty_object, (type(obj), ancestry)
 
     def _state_of(self, owner: Any) -> dict[str, Any]:
         if isinstance(owner, keras.Variable):
             return {name: getattr(owner, name) for name in ("_autocast", "_path")}
         state = attributes_of(owner)
-        for name, value in state.items() if self._is_careful else ():
-            if reason := self._refusal(value):
-                state[name] = Unsent(f"its attribute {name!r} can't be sent there ({reason})")
+        for name, value in state.items() if self._skips_unpicklable else ():
+            if reason := self._pickling_error(value):
+                state[name] = NotCopied(f"its attribute {name!r} can't be sent there ({reason})")
         return state
 
-    def _refusal(self, value: Any) -> str | None:
+    def _pickling_error(self, value: Any) -> str | None:
         if value is None or type(value) in (bool, int, float, str):
             return None
         try:
-            _Shallow(self._backend, self._known).dump(value)
+            _TrialPacker(self._backend, self._known).dump(value)
         except Exception as error:
             return brief(error)
         return None
 
 
-class _Shallow(_Packer):
-    """For a trial, in which other layers answer for themselves."""
+class _TrialPacker(_Packer):
+    """Tries whether one attribute can be pickled, without following it into other layers."""
 
-    def _emptied(self, obj: Any) -> Any:
+    def _without_attributes(self, obj: Any) -> Any:
         return object, ()
 
 
 def attributes_of(owner: Any) -> dict[str, Any]:
-    """What a layer, a metric or a loss holds, less what belongs to its backend or to `fit`."""
+    """Return the attributes of a layer, metric or loss, without the backend's and `fit`'s."""
     state = dict(vars(owner))
     torch = sys.modules.get("torch")
     if torch and isinstance(owner, torch.nn.Module):

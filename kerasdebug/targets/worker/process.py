@@ -17,7 +17,7 @@ from kerasdebug.errors import UsageError, brief
 from kerasdebug.progress import progress
 from kerasdebug.targets.protocol import SideLost
 from kerasdebug.targets.worker import channel
-from kerasdebug.targets.worker.main import Failure
+from kerasdebug.targets.worker.main import ErrorReply
 
 TIMEOUT_VARIABLE = "KERASDEBUG_WORKER_TIMEOUT"
 # Compiling a large model's backward pass on a CPU takes minutes.
@@ -35,14 +35,14 @@ _BOOTSTRAP = (
 _ENVIRONMENT = {
     "KERAS_NNX_ENABLED": "false",
     "JAX_TRACEBACK_FILTERING": "off",  # A traceback shows whose operations a layer uses.
-    # The GPU is training's.
+    # Leave the GPU's memory to the training.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 
 
 class Process:
-    """One life of a worker. It ends when it is stopped or collected, or when this process ends."""
+    """A running worker. It ends on `stop`, on garbage collection, or when this process ends."""
 
     def __init__(self, engine: str) -> None:
         self._engine = engine
@@ -64,7 +64,7 @@ class Process:
         assert self._child.stdin is not None
         assert self._child.stdout is not None
         self._requests, self._replies = self._child.stdin, self._child.stdout
-        _widen(self._requests, self._replies)
+        _enlarge(self._requests, self._replies)
         self._is_ready = False
 
     @property
@@ -72,7 +72,7 @@ class Process:
         return not self.stop.alive
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the worker's `Server`. Its exception is raised here."""
+        """Return what a method of the worker's `Server` returns, or raise its exception."""
         if not self._is_ready:
             self._await_start()
 
@@ -81,7 +81,7 @@ class Process:
             return channel.decode(channel.receive(self._replies))
 
         reply = self._wait(exchange, f"waiting for {self._engine}", _timeout(), _QUIET_SECONDS)
-        if isinstance(reply, Failure):
+        if isinstance(reply, ErrorReply):
             raise reply.as_error()
         return reply
 
@@ -98,7 +98,11 @@ class Process:
         self._is_ready = True
 
     def _wait(self, exchange: Callable[[], Any], what: str, limit: float, quiet: float) -> Any:
-        """In a thread, since a pipe has no time limit, and on Windows doesn't heed Ctrl-C."""
+        """Return `exchange()`, or raise `SideLost` if the worker dies or takes over `limit` s.
+
+        After `quiet` seconds, `what` is shown as progress. The exchange runs in a thread, since
+        reading a pipe has no time limit, and on Windows doesn't heed Ctrl-C.
+        """
         replies: list[Any] = []
         done, logged = threading.Event(), os.fstat(self._log.fileno()).st_size
 
@@ -124,14 +128,14 @@ class Process:
                         show = show or shown.enter_context(progress(what))
                         show(f"{waited:.0f} s")
             if not (done.wait(_TICK) and replies):
-                raise SideLost(f"the {self._engine} worker {self._ending(logged)}")
+                raise SideLost(f"the {self._engine} worker {self._describe_exit(logged)}")
         except BaseException:
             self.stop()  # Its next answer would be to the wrong question.
             raise
         return replies[0]
 
-    def _ending(self, logged: int) -> str:
-        """How it ended, and the last thing that it wrote after the first `logged` bytes."""
+    def _describe_exit(self, logged: int) -> str:
+        """Return how the worker ended, with its last line after the first `logged` bytes."""
         try:
             code = self._child.wait(5)
         except subprocess.TimeoutExpired:
@@ -157,7 +161,7 @@ def _stop(child: "subprocess.Popen[bytes]", log: IO[bytes], owner: int) -> None:
             getattr(stream, "raw", log).close()
 
 
-def _widen(*pipes: IO[bytes]) -> None:
+def _enlarge(*pipes: IO[bytes]) -> None:
     """Large arrays pass faster through a larger pipe."""
     if sys.platform == "linux":
         import fcntl

@@ -15,17 +15,17 @@ from kerasdebug.targets.local import LocalTarget, Setup
 from kerasdebug.targets.request import Request, eager_defaults
 from kerasdebug.targets.words import Words
 from kerasdebug.targets.worker.draws import with_portable_draws
-from kerasdebug.targets.worker.foreign import guard_layers
 from kerasdebug.targets.worker.messages import (
     ROLE,
-    Description,
-    Outcome,
-    Parcel,
-    Settings,
-    Token,
-    Way,
+    ArrayKey,
+    KerasSettings,
+    PassRequest,
+    PassResult,
+    PortableSetup,
+    SideDescription,
 )
-from kerasdebug.targets.worker.remaking import differing
+from kerasdebug.targets.worker.portability import guard_layers
+from kerasdebug.targets.worker.rebuilding import changed_by_rebuilding
 from kerasdebug.targets.worker.unpacking import unpack
 
 
@@ -37,15 +37,15 @@ class Server:
         self._backend = with_portable_draws(load_backend())
         self._model: Any = None
         self._objects: list[Any] = []
-        self._remade: list[dict[str, Any]] = []
+        self._rebuilt: list[dict[str, Any]] = []
         self._targets: dict[Setup, LocalTarget] = {}
         self._guide: Mapping[str, Call] = {}
-        self._arrays: dict[Token, tuple[Array, str]] = {}
+        self._arrays: dict[ArrayKey, tuple[Array, str]] = {}
         # Only weights stay on a device between passes: a row's replay is given all of them.
-        self._weights: dict[tuple[Token, str], Tensor] = {}
+        self._weights: dict[tuple[ArrayKey, str], Tensor] = {}
 
-    def load(self, settings: Settings, data: bytes) -> dict[int, list[str]]:
-        """Give the attributes that come out differently here, by their layer's position."""
+    def load(self, settings: KerasSettings, data: bytes) -> dict[int, list[str]]:
+        """Unpack a model. Return the attributes that rebuilding changes, by layer position."""
         settings.apply()
         self._model, self._objects, self._targets = None, [], {}
         try:
@@ -55,72 +55,76 @@ class Server:
                 f"The model can't be copied to {self._backend.name} ({brief(error)}). The "
                 "installed packages that its layers use must import on that backend."
             ) from error
-        self._remade = [differing(self._backend, each) for each in self._objects]
-        return {at: list(remade) for at, remade in enumerate(self._remade) if remade}
+        self._rebuilt = [changed_by_rebuilding(self._backend, each) for each in self._objects]
+        return {at: list(rebuilt) for at, rebuilt in enumerate(self._rebuilt) if rebuilt}
 
-    def adopt(self, attributes: Mapping[int, list[str]]) -> None:
-        """Let these of the attributes that `load` gave have this backend's values."""
+    def use_rebuilt(self, attributes: Mapping[int, list[str]]) -> None:
+        """Give some of the attributes that `load` returned their rebuilt values."""
         for at, names in attributes.items():
-            vars(self._objects[at]).update({name: self._remade[at][name] for name in names})
+            vars(self._objects[at]).update({name: self._rebuilt[at][name] for name in names})
 
-    def describe(self, way: bytes) -> Description:
-        target = self._target(unpack(way, self._objects)[0])
-        return Description(target.side, target.float32_format)
+    def describe(self, setup: bytes) -> SideDescription:
+        """Return how the model runs with a packed `PortableSetup`."""
+        target = self._target(unpack(setup, self._objects)[0])
+        return SideDescription(target.side, target.float32_format)
 
-    def run(self, parcel: Parcel) -> Outcome:
-        target, subject, plan = self._open(parcel)
-        trace, complaint = target.run(subject, plan), None
+    def run(self, request: PassRequest) -> PassResult:
+        """Run one pass, and return its calls and values."""
+        target, subject, plan = self._unpack_request(request)
+        trace, setup_error = target.run(subject, plan), None
         if not plan.pull and not subject.is_narrowed:
             try:
                 target.require_really_ran(trace, ROLE)
             except UsageError as error:
-                complaint = str(error)
+                setup_error = str(error)
         positions = {id(each): at for at, each in enumerate(self._objects)}
-        calls, partial = {}, set()
+        calls, incomplete = {}, set()
         for name, call in trace.calls.items():
             calls[name] = replace(call, operation=positions.get(id(call.operation)))
             blanks = [None] * len(call.dtypes)
             nests = [call.arguments.fill(blanks), call.result.fill(blanks)]
             if calls[name].operation is None or not _is_plain(nests):
                 calls[name].arguments = calls[name].result = Template(None)
-                partial.add(name)
+                incomplete.add(name)
         distinct = {id(value): value for value in trace.values.values()}
         arrays = {key: self._backend.to_numpy(value) for key, value in distinct.items()}
         values = {slot: arrays[id(value)] for slot, value in trace.values.items()}
-        return Outcome(calls, partial, values, complaint)
+        return PassResult(calls, incomplete, values, setup_error)
 
-    def first_nonfinite_op(self, parcel: Parcel) -> str | None:
-        target, subject, plan = self._open(parcel)
+    def first_nonfinite_op(self, request: PassRequest) -> str | None:
+        """Run one pass, and return the first operation that gave NaN or infinity, if any."""
+        target, subject, plan = self._unpack_request(request)
         return target.first_nonfinite_op(subject, plan)
 
-    def _target(self, way: Way) -> LocalTarget:
-        words = Words(None, way.device or None, way.execution, way.precision)
+    def _target(self, asked: PortableSetup) -> LocalTarget:
+        words = Words(None, asked.device or None, asked.execution, asked.precision)
         setup = Request(words).setup(self._backend, eager_defaults(self._backend))
-        setup = replace(setup, kept=frozenset(map(id, way.kept)))
+        setup = replace(setup, kept=frozenset(map(id, asked.kept)))
         if setup not in self._targets:
             self._targets[setup] = LocalTarget(self._backend, self._model, setup)
         return self._targets[setup]
 
-    def _open(self, parcel: Parcel) -> tuple[LocalTarget, Subject, Plan]:
-        self._arrays = {k: v for k, v in self._arrays.items() if k not in parcel.stale}
-        self._weights = {k: v for k, v in self._weights.items() if k[0] not in parcel.stale}
-        self._arrays.update(parcel.arrays)
-        job, _ = unpack(parcel.job, self._objects)
+    def _unpack_request(self, request: PassRequest) -> tuple[LocalTarget, Subject, Plan]:
+        self._arrays = {k: v for k, v in self._arrays.items() if k not in request.stale}
+        self._weights = {k: v for k, v in self._weights.items() if k[0] not in request.stale}
+        self._arrays.update(request.arrays)
+        job, _ = unpack(request.job, self._objects)
         if job.guide:
             self._guide = job.guide
-        target = self._target(job.way)
+        target = self._target(job.setup)
         backend, device, plan = self._backend, target.setup.device, job.plan
 
-        def tensors(tokens: Mapping[Any, Token]) -> dict[Any, Tensor]:
-            return {key: self._tensor(token, device) for key, token in tokens.items()}
+        def tensors(array_keys: Mapping[Any, ArrayKey]) -> dict[Any, Tensor]:
+            return {key: self._tensor(array_key, device) for key, array_key in array_keys.items()}
 
         with backend.on_device(device):
-            for _, token in job.weights:
-                if (token, device) not in self._weights:
-                    self._weights[token, device] = self._tensor(token, device)
+            for _, array_key in job.weights:
+                if (array_key, device) not in self._weights:
+                    self._weights[array_key, device] = self._tensor(array_key, device)
             variables = {id(variable): variable for variable, _ in job.weights}
             weights = {
-                id(variable): self._weights[token, device] for variable, token in job.weights
+                id(variable): self._weights[array_key, device]
+                for variable, array_key in job.weights
             }
             for variable in self._model.variables:  # The seeds are this side's own.
                 if id(variable) not in weights:
@@ -143,8 +147,8 @@ class Server:
             )
         return target, subject, plan
 
-    def _tensor(self, token: Token, device: str) -> Tensor:
-        array, dtype = self._arrays[token]
+    def _tensor(self, array_key: ArrayKey, device: str) -> Tensor:
+        array, dtype = self._arrays[array_key]
         if array.dtype.kind in "OSU" and self._backend.name != "tensorflow":
             raise UsageError(
                 f"The model works on strings, and {self._backend.name} has no tensors of strings. "

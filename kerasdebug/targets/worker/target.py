@@ -14,13 +14,15 @@ from kerasdebug.diff.records import Side
 from kerasdebug.errors import UsageError
 from kerasdebug.targets.local import LocalTarget, Setup
 from kerasdebug.targets.protocol import SideLost, Target
-from kerasdebug.targets.worker.link import Link
-from kerasdebug.targets.worker.messages import ROLE, Description, Outcome
+from kerasdebug.targets.worker.client import WorkerClient
+from kerasdebug.targets.worker.messages import ROLE, PassResult, SideDescription
 
 
 @dataclass(frozen=True)
-class _Trace(Trace):
-    complaint: str | None
+class _WorkerTrace(Trace):
+    """A `Trace`, with the worker's reason if the pass didn't run as asked."""
+
+    setup_error: str | None
 
 
 class WorkerTarget(Target):
@@ -32,20 +34,22 @@ class WorkerTarget(Target):
         backend: The running backend.
         model: The model.
         setup: How it runs on `setup.engine`.
-        probe: The same model in this process.
+        local_target: The same model in this process.
     """
 
-    def __init__(self, backend: Backend, model: Any, setup: Setup, probe: LocalTarget) -> None:
+    def __init__(
+        self, backend: Backend, model: Any, setup: Setup, local_target: LocalTarget
+    ) -> None:
         self._model = model
         self._setup = setup
-        self._probe = probe
-        self._description: Description | None = None
-        self._wide: WorkerTarget | None = None
-        self._link = Link.join(self, backend, setup.engine, "float64" in self._policies())
+        self._local_target = local_target
+        self._description: SideDescription | None = None
+        self._float32_target: WorkerTarget | None = None
+        self._client = WorkerClient.join(self, backend, setup.engine, "float64" in self._policies())
 
     @property
     def side(self) -> Side:
-        if not self._link.is_lost:
+        if not self._client.is_lost:
             with contextlib.suppress(SideLost):
                 self._describe()
         if self._description:
@@ -64,47 +68,47 @@ class WorkerTarget(Target):
 
     def run(self, subject: Subject, plan: Plan) -> Trace:
         self._describe()
-        outcome: Outcome = self._link.ask("run", self._setup, subject, plan)
+        result: PassResult = self._client.ask("run", self._setup, subject, plan)
         local = plan.guide
-        if outcome.partial and not local and plan.record is None and not plan.pull:
+        if result.incomplete and not local and plan.record is None and not plan.pull:
             # A reference's calls are replayed, so this process supplies what couldn't come back.
-            local = self._probe.run(subject, Plan(frozenset())).calls
+            local = self._local_target.run(subject, Plan(frozenset())).calls
         calls = {}
-        for name, call in outcome.calls.items():
-            if name in outcome.partial and (ours := local.get(name)):
-                call = replace(call, arguments=ours.arguments, result=ours.result)
-                call.operation = ours.operation
+        for name, call in result.calls.items():
+            if name in result.incomplete and (local_call := local.get(name)):
+                call = replace(call, arguments=local_call.arguments, result=local_call.result)
+                call.operation = local_call.operation
             elif call.operation is None:
                 call.operation = keras.Operation(name="operation")
             else:
-                call.operation = self._link.objects[call.operation]
+                call.operation = self._client.objects[call.operation]
             calls[name] = call
-        return _Trace(calls, outcome.values, outcome.complaint)
+        return _WorkerTrace(calls, result.values, result.setup_error)
 
     def in_float32(self) -> "WorkerTarget":
         if not any(name.endswith("float16") for name in self._policies()):
             return self
-        if self._wide is None:
-            self._wide = wide = copy.copy(self)
-            wide._setup = replace(self._setup, precision="float32", kept=frozenset())
-            wide._description = None
-        return self._wide
+        if self._float32_target is None:
+            self._float32_target = target = copy.copy(self)
+            target._setup = replace(self._setup, precision="float32", kept=frozenset())
+            target._description = None
+        return self._float32_target
 
     def require_really_ran(self, trace: Trace, role: str) -> None:
-        if isinstance(trace, _Trace) and trace.complaint:
-            raise UsageError(trace.complaint.replace(ROLE, role))
+        if isinstance(trace, _WorkerTrace) and trace.setup_error:
+            raise UsageError(trace.setup_error.replace(ROLE, role))
 
     def first_nonfinite_op(self, subject: Subject, plan: Plan) -> str | None:
-        name: str | None = self._link.ask("first_nonfinite_op", self._setup, subject, plan)
+        name: str | None = self._client.ask("first_nonfinite_op", self._setup, subject, plan)
         return name
 
     def close(self) -> None:
-        self._link.leave(self)
+        self._client.leave(self)
 
     def _policies(self) -> set[str]:
         return set(self._setup.policies(layers_of(self._model)).values())
 
-    def _describe(self) -> Description:
+    def _describe(self) -> SideDescription:
         if self._description is None:
-            self._description = self._link.describe(self._model, self._setup)
+            self._description = self._client.describe(self._model, self._setup)
         return self._description

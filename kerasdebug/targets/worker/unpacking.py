@@ -14,14 +14,14 @@ from kerasdebug.capture.backend import load_backend
 WRAPPED_METHODS = ("build", "quantize")
 
 
-class Unsent:
-    """Stands for what had to stay behind. A layer that uses it raises, and so is unchecked."""
+class NotCopied:
+    """Replaces a value that can't be copied. A layer that uses it raises, and so is unchecked."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
     def __reduce__(self) -> Any:
-        return Unsent, (self._reason,)
+        return NotCopied, (self._reason,)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise AttributeError(self._reason)
@@ -30,7 +30,7 @@ class Unsent:
 
 
 def unpack(data: bytes, objects: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
-    """Give the value, and the new objects in it. `objects` are those that were known."""
+    """Return a packed value and its new layers and variables. `objects` are the earlier ones."""
 
     class Unpacker(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -50,7 +50,8 @@ def known(position: int) -> Any:
     raise pickle.UnpicklingError(f"Object {position} can only be read by unpack.")
 
 
-def hollow(kind: type, ancestry: list[tuple[type, tuple[type, ...]]]) -> Any:
+def empty_object(kind: type, ancestry: list[tuple[type, tuple[type, ...]]]) -> Any:
+    """Return an object without attributes, after giving its classes the bases they had."""
     for ancestor, bases in ancestry:
         if ancestor.__bases__ != bases:
             ancestor.__bases__ = bases
@@ -58,20 +59,21 @@ def hollow(kind: type, ancestry: list[tuple[type, tuple[type, ...]]]) -> Any:
 
 
 def variable(shape: tuple[int, ...], dtype: str, trainable: bool, name: str) -> Any:
-    """Its value comes with each pass, so these zeros stay off the GPU."""
+    """Return a variable of zeros. It stays on the CPU, since each pass brings its real value."""
     with load_backend().on_device("cpu:0"):
         return keras.Variable("zeros", shape, dtype, trainable, name=name)
 
 
 def tensor(values: Array, dtype: str) -> Any:
+    """Return a tensor of this backend, or a `NotCopied` if it lacks the dtype."""
     try:
         return keras.ops.convert_to_tensor(values.copy(), dtype)
     except (TypeError, ValueError, RuntimeError):
-        return Unsent(f"it holds a {dtype} tensor, which {keras.backend.backend()} doesn't have")
+        return NotCopied(f"it holds a {dtype} tensor, which {keras.backend.backend()} doesn't have")
 
 
 def _bookkeeping(owner: Any) -> dict[str, Any]:
-    """What a new object of this backend starts with."""
+    """Return the attributes that a new object of its kind has on this backend."""
     kinds = (keras.Model, keras.layers.Layer, keras.Operation, keras.metrics.Metric)
     kind = next((kind for kind in kinds if isinstance(owner, kind)), None)
     blank = vars(kind(name="blank")) if kind else {}

@@ -20,12 +20,15 @@ class NotPortable(Exception):
 
 
 def library_of(value: Any) -> str | None:
-    """The backend that defines a value's class."""
+    """Return the name of the backend that defines a value's class, or None."""
     return _library(type(value).__module__)
 
 
 def guard_layers() -> None:
-    """For the life of the process. TensorFlow takes any array, so such a layer may not raise."""
+    """From now on, make a layer that uses another backend's operations raise `NotPortable`.
+
+    Its results are looked at too, since TensorFlow's operations accept any array without an error.
+    """
     original, own = keras.Operation.__call__, (None, keras.backend.backend())
 
     @functools.wraps(original)

@@ -1,4 +1,4 @@
-"""This process's side of a worker: what the worker has been sent, and what it must be sent next."""
+"""Sends requests to a worker, with the parts of the model and the arrays that it lacks."""
 
 import threading
 import weakref
@@ -12,21 +12,32 @@ from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Template, Tensor
 from kerasdebug.capture.subject import Subject
 from kerasdebug.targets.local import Setup
-from kerasdebug.targets.worker.messages import Description, Job, Parcel, Settings, Token, Way
+from kerasdebug.targets.worker.array_cache import ArrayCache
+from kerasdebug.targets.worker.messages import (
+    ArrayKey,
+    KerasSettings,
+    PassJob,
+    PassRequest,
+    PortableSetup,
+    SideDescription,
+)
 from kerasdebug.targets.worker.packing import pack
 from kerasdebug.targets.worker.process import Process
-from kerasdebug.targets.worker.remaking import reproduced
-from kerasdebug.targets.worker.shelf import Shelf
+from kerasdebug.targets.worker.rebuilding import unchanged_by_rebuilding
 
 
-class Link:
-    """One backend's worker, shared by the sides that are open on it. A lost one is started again.
+class WorkerClient:
+    """Talks to one backend's worker, and starts a new one if it has crashed or hung.
+
+    All the targets that are open on that backend share one client.
 
     Attributes:
         objects: The layers, operations and variables of which the worker has copies.
     """
 
-    _open: ClassVar["weakref.WeakValueDictionary[Any, Link]"] = weakref.WeakValueDictionary()
+    _open: ClassVar["weakref.WeakValueDictionary[Any, WorkerClient]"] = (
+        weakref.WeakValueDictionary()
+    )
     _guide: Mapping[str, Call] | None
     _subject: Callable[[], Subject | None]
 
@@ -39,13 +50,16 @@ class Link:
         self._start()
 
     @classmethod
-    def join(cls, user: Any, backend: Backend, engine: str, needs_float64: bool = False) -> "Link":
+    def join(
+        cls, user: Any, backend: Backend, engine: str, needs_float64: bool = False
+    ) -> "WorkerClient":
+        """Return the shared client. Its worker runs until every `user` has called `leave`."""
         # Linux ends a worker with the thread that started it.
         key = engine, needs_float64, threading.current_thread()
-        link = cls._open[key] = cls._open.get(key) or cls(backend, engine, needs_float64)
-        link._revive()
-        link._users.add(user)
-        return link
+        client = cls._open[key] = cls._open.get(key) or cls(backend, engine, needs_float64)
+        client._restart_if_lost()
+        client._users.add(user)
+        return client
 
     def leave(self, user: Any) -> None:
         self._users.discard(user)
@@ -56,49 +70,55 @@ class Link:
     def is_lost(self) -> bool:
         return self._process.is_stopped
 
-    def describe(self, model: Any, setup: Setup) -> Description:
-        self._revive()
+    def describe(self, model: Any, setup: Setup) -> SideDescription:
+        """Return how the worker would run the model with this setup."""
+        self._restart_if_lost()
         if id(model) not in self._known:
             self._load([model])
-        description: Description = self._process.ask("describe", self._pack(self._way(setup)))
+        description: SideDescription = self._process.ask(
+            "describe", self._pack(self._portable_setup(setup))
+        )
         return description
 
     def ask(self, method: str, setup: Setup, subject: Subject, plan: Plan) -> Any:
-        """Call a method of the `Server` that takes a pass."""
-        self._revive()
+        """Return the answer of `Server.run` or `Server.first_nonfinite_op` for one pass."""
+        self._restart_if_lost()
         is_new = not subject.is_narrowed and self._subject() is not subject
         if is_new or id(subject.model) not in self._known:
-            # Every check, since a callback may have changed an attribute or a global.
+            # The model is packed at every check, since a callback may have changed it.
             self._load([subject.model, *(entry.operation for entry in subject.entries)])
-            self._shelf.begin_check()
+            self._array_cache.begin_check()
             self._subject = weakref.ref(subject)
         job = self._pack(self._job(setup, subject, plan))
-        parcel = Parcel(job, *self._shelf.changes())
+        request = PassRequest(job, *self._array_cache.changes())
         self._guide = plan.guide or self._guide
-        return self._process.ask(method, parcel)
+        return self._process.ask(method, request)
 
     def _start(self) -> None:
         self._process = Process(self._engine)
-        self._shelf = Shelf(self._backend)
-        self._loaded: tuple[Settings, bytes] | None = None
+        self._array_cache = ArrayCache(self._backend)
+        self._loaded: tuple[KerasSettings, bytes] | None = None
         self._known: dict[int, int] = {}
         self._guide, self._subject = None, lambda: None
 
-    def _revive(self) -> None:
+    def _restart_if_lost(self) -> None:
         if self.is_lost:
             self._start()
 
     def _load(self, roots: list[Any]) -> None:
         packed = pack(self._backend, list({id(root): root for root in roots}.values()), {})
-        settings = Settings.here()
+        settings = KerasSettings.current()
         if self._needs_float64:
             settings = replace(settings, x64_mode="explicit_x64")
         self._known, self._guide, self._subject = {}, None, lambda: None
         if self._loaded != (settings, packed.data):
             self._loaded = None
-            doubts = self._process.ask("load", settings, packed.data).items()
-            certain = {at: reproduced(self._backend, packed.objects[at], x) for at, x in doubts}
-            self._process.ask("adopt", certain)
+            changed = self._process.ask("load", settings, packed.data).items()
+            confirmed = {
+                at: unchanged_by_rebuilding(self._backend, packed.objects[at], x)
+                for at, x in changed
+            }
+            self._process.ask("use_rebuilt", confirmed)
             self._loaded = settings, packed.data
         self.objects = packed.objects
         self._known = {id(each): position for position, each in enumerate(self.objects)}
@@ -109,34 +129,36 @@ class Link:
     def _copied(self, ids: frozenset[int]) -> list[Any]:
         return [each for each in self.objects if id(each) in ids]
 
-    def _way(self, setup: Setup) -> Way:
-        return Way(setup.device, setup.execution, setup.precision, tuple(self._copied(setup.kept)))
+    def _portable_setup(self, setup: Setup) -> PortableSetup:
+        return PortableSetup(
+            setup.device, setup.execution, setup.precision, tuple(self._copied(setup.kept))
+        )
 
-    def _job(self, setup: Setup, subject: Subject, plan: Plan) -> Job:
-        def tokens(tensors: Mapping[Any, Tensor]) -> dict[Any, Token]:
-            return {key: self._shelf.token(tensor) for key, tensor in tensors.items()}
+    def _job(self, setup: Setup, subject: Subject, plan: Plan) -> PassJob:
+        def array_keys(tensors: Mapping[Any, Tensor]) -> dict[Any, ArrayKey]:
+            return {key: self._array_cache.key_of(tensor) for key, tensor in tensors.items()}
 
         weights = []
         for variable in (each for each in self.objects if isinstance(each, keras.Variable)):
             value = subject.weights.get(id(variable))
-            # One that no layer owns, such as a schedule's that a Lambda reads.
+            # A variable that no layer owns, such as one that a Lambda reads.
             if value is None and variable._value is not None:
                 value = self._backend.read(variable)
             if value is not None:
-                weights.append((variable, self._shelf.token(value, not subject.is_narrowed)))
+                weights.append((variable, self._array_cache.key_of(value, not subject.is_narrowed)))
         guide = None
         if plan.guide is not self._guide:
             guide = {
                 name: replace(call, operation=None, arguments=Template(None))
                 for name, call in plan.guide.items()
             }
-        pull = plan.pull and replace(plan.pull, seeds=tokens(plan.pull.seeds))
-        inputs = tokens(subject.inputs)
-        return Job(
-            self._way(setup),
+        pull = plan.pull and replace(plan.pull, seeds=array_keys(plan.pull.seeds))
+        inputs = array_keys(subject.inputs)
+        return PassJob(
+            self._portable_setup(setup),
             replace(subject, inputs=inputs, weights={}, variables={}, members=frozenset()),
             weights,
             self._copied(subject.members),
-            replace(plan, feeds=tokens(plan.feeds), guide={}, pull=pull),
+            replace(plan, feeds=array_keys(plan.feeds), guide={}, pull=pull),
             guide,
         )
