@@ -84,6 +84,8 @@ class Backend(ABC):
     random_functions: Attributes = ()
     dropout_functions: Attributes = ()
     loop_functions: Attributes = ()
+    # Functions that take gradients, and may call rematerialized layers again to do so.
+    gradient_functions: Attributes = ()
     # Whether a training step writes to variables, or returns their new values.
     is_stateful = True
 
@@ -224,6 +226,13 @@ class Backend(ABC):
         Their traces would otherwise keep our tensors, or write to the real weights.
         """
         return contextlib.nullcontext()
+
+    @abstractmethod
+    def without_remat(self) -> AbstractContextManager[Any]:
+        """Call a rematerialized function like any other, as under no `keras.RematScope`.
+
+        Its tensors could otherwise not leave it, or its layers would run again for the gradients.
+        """
 
     def build(self, model: Any, run: Callable[[], Any]) -> None:  # noqa: B027
         """Create the weights that `fit` would create in its first step, by way of `run`."""

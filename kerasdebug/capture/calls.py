@@ -94,6 +94,7 @@ class Call:
         sources: For an input, the slot that it came from unchanged: an input of the parent or an
             output of a sibling. For an output, one of its own inputs or a sublayer's output.
         children: The rows that it called.
+        global_draws: The functions of NumPy's and Python's global generators that it called.
         unshared_draws: Whether it drew random numbers that the other side can't be given.
         gives_mask: For an outermost call, whether an output has a mask.
         error: What it raised, if it did.
@@ -114,6 +115,7 @@ class Call:
     shapes: dict[Slot, tuple[int | None, ...]] = field(default_factory=dict)
     sources: dict[Slot, Slot] = field(default_factory=dict)
     children: list[str] = field(default_factory=list)
+    global_draws: set[str] = field(default_factory=set)
     unshared_draws: bool = False
     gives_mask: bool = False
     error: str | None = None

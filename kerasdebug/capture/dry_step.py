@@ -132,6 +132,11 @@ class DryStep:
 
         with contextlib.ExitStack() as undo:
             undo.enter_context(attributes_restored(layers))
+            # JAX recomputes exactly. The others may draw again, which changes the real gradients.
+            if not backend.is_stateful:
+                undo.enter_context(backend.without_remat())
+            for owner, name in backend.gradient_functions:
+                undo.enter_context(intercept(owner, name, watcher.on_hidden))
             scope = undo.enter_context(stateless(backend, [*known, *zeroed]))
             # One replica's update, without the others' gradients, would not be the real one.
             updates = Updates(backend, None if has_strategy(model) else self._journal, scope)

@@ -16,6 +16,7 @@ from kerasdebug.capture.intercept import intercept, via_stateless_call
 from kerasdebug.capture.subject import (
     Subject,
     attributes_restored,
+    is_keras_code,
     layers_of,
     live_values,
     stateless,
@@ -63,7 +64,7 @@ def as_batch(model: Any, data: Any) -> tuple[Any, ...]:
 
 
 def has_custom_step(model: Any) -> bool:
-    return not getattr(model.train_step, "__module__", "").startswith("keras.")
+    return not is_keras_code(model.train_step)
 
 
 def unfit_inputs(subject: Subject, error: Exception, where: str = "") -> str:
@@ -206,7 +207,7 @@ def run_to_gradient(
 
     with contextlib.ExitStack() as undo:
         undo.enter_context(attributes_restored(tuple(layers_of(model))))
-        undo.enter_context(copied_generators())
+        undo.enter_context(copied_generators(gives_real_seeds=True))
         undo.enter_context(stateless(backend, live_values(backend, model, state)))
         undo.enter_context(intercept(keras.layers.Layer, "__call__", on_layer))
         undo.enter_context(

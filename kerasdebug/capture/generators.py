@@ -1,39 +1,81 @@
-"""Keeps a dry run from moving on the global generators of NumPy and Python."""
+"""Serves this thread's draws from stand-ins for the global generators of NumPy and Python.
 
+A pass must not move the real ones on, and winding them back would race with data loaders.
+"""
+
+import copy
 import functools
 import random
+import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from kerasdebug.capture.intercept import intercept_all
 
-_NUMPY = (
-    *("beta", "binomial", "choice", "normal", "permutation", "rand", "randint", "randn"),
-    *("random", "random_sample", "shuffle", "standard_normal", "uniform"),
-)
-# Not `randint`: layers that are built in a dry run must take their real seeds from it.
-_PYTHON = ("betavariate", "choice", "choices", "gauss", "random", "randrange", "sample", "uniform")
-GENERATORS = [*((np.random, name) for name in _NUMPY), *((random, name) for name in _PYTHON)]
+# Returns the stand-in for the generator of a module, `random` or `np.random`.
+StandIns = Callable[[ModuleType], Any]
+
+_ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
+# For each function of a global generator, the name of the same method on a stand-in.
+GENERATORS: dict[tuple[ModuleType, str], str] = {
+    **{(np.random, name): method for name, method in _ALIASES.items()},
+    **{(np.random, x): x for x in np.random.__all__ if hasattr(np.random.RandomState, x)},
+    **{(random, x): x for x in random.__all__ if hasattr(random.Random, x)},
+}
+# Keras draws the seed of each new layer with `random.randint` and these bounds.
+_KERAS_SEED_BOUNDS = (1, 10**9)
+# The real functions, since those of the modules may be intercepted when a copy is made.
+_python_state, _numpy_state = random.getstate, np.random.get_state
 
 
-def copied_generators(on_draw: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
-    """Serve this thread from copies. Winding the real ones back would race with data loaders."""
+def copies() -> StandIns:
+    """Return stand-ins that draw just what the real generators would draw next."""
 
     @functools.cache
-    def copy_of(module: Any) -> Any:
+    def copy_of(module: ModuleType) -> Any:
         if module is random:
             python = random.Random()
-            python.setstate(random.getstate())
+            python.setstate(_python_state())
             return python
-        numpy = np.random.RandomState(0)
-        numpy.set_state(np.random.get_state())
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        numpy = np.random.RandomState(copy.deepcopy(bits))
+        numpy.set_state(_numpy_state(legacy=False))
         return numpy
 
-    def draw(module: Any, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        on_draw()
-        return getattr(copy_of(module), name)(*args, **kwargs)
+    return copy_of
+
+
+def seeded(seed: int, row: str) -> StandIns:
+    """Return stand-ins that draw the same for this seed and row, in any pass and any process."""
+    number = zlib.crc32(f"{seed} {row}".encode())
+    return functools.cache(
+        lambda module: random.Random(number) if module is random else np.random.RandomState(number)
+    )
+
+
+def redirected(
+    stand_in: Callable[[ModuleType, str], Any], gives_real_seeds: bool
+) -> AbstractContextManager[None]:
+    """Make each draw on the generator `stand_in(module, function name)`.
+
+    With `gives_real_seeds`, new layers still take their seeds from the real generator. A layer
+    that is built in a dry run goes on to train, and must have the seed that training would give it.
+    """
+
+    def draw(module: ModuleType, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_seed = module is random and name == "randint" and args == _KERAS_SEED_BOUNDS
+        if is_seed and gives_real_seeds:
+            return original(*args, **kwargs)
+        return getattr(stand_in(module, name), GENERATORS[module, name])(*args, **kwargs)
 
     return intercept_all((*place, functools.partial(draw, *place)) for place in GENERATORS)
+
+
+def copied_generators(gives_real_seeds: bool = False) -> AbstractContextManager[None]:
+    """Make each draw on a copy of the real generator."""
+    copy_of = copies()
+    return redirected(lambda module, name: copy_of(module), gives_real_seeds)

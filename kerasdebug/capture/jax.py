@@ -27,7 +27,7 @@ from kerasdebug.capture.backend import (
     take,
 )
 from kerasdebug.capture.calls import Slot, Tensor
-from kerasdebug.capture.intercept import intercept
+from kerasdebug.capture.intercept import intercept, intercept_all
 from kerasdebug.errors import UsageError
 from kerasdebug.internals.keras import jax_metric_values, set_jax_state
 
@@ -137,6 +137,12 @@ class Jax(Backend):
 
     def isolated(self, layers: Sequence[Any]) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+    def without_remat(self) -> AbstractContextManager[Any]:
+        def plain(original: Function, fun: Function | None = None, **options: Any) -> Any:
+            return original(**options) if fun is None else fun
+
+        return intercept_all((jax, name, plain) for name in ("checkpoint", "remat"))
 
     def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
         try:

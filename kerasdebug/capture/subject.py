@@ -3,13 +3,14 @@
 import contextlib
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import keras
 
 from kerasdebug.capture.backend import Backend, Layers
 from kerasdebug.capture.calls import Call, Slot, Template, Tensor
+from kerasdebug.capture.generators import StandIns, seeded
 from kerasdebug.internals.keras import LAYER_LOSSES, all_layers
 
 Lookup = Callable[[int], Tensor | None]
@@ -41,6 +42,9 @@ class Subject:
         layers: The layers that the entries can reach.
         members: The `id` of each layer and plain operation that has a lasting name.
         is_narrowed: Whether its entry is one row of a whole pass that ran before.
+        draw_seed: Decides, with a row's name, what the row draws from NumPy's and Python's global
+            generators. So it draws the same on both sides, and when it is run alone.
+        draw_names: For the rows of a second model, the names that decide it in place of their own.
     """
 
     model: Any
@@ -51,6 +55,8 @@ class Subject:
     layers: tuple[Any, ...]
     members: frozenset[int]
     is_narrowed: bool = False
+    draw_seed: int = 0
+    draw_names: Mapping[str, str] = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -103,6 +109,10 @@ class Subject:
             is_narrowed=True,
         )
 
+    def generators_of(self, row: str) -> StandIns:
+        """Return what stands in for NumPy's and Python's global generators during a row's call."""
+        return seeded(self.draw_seed, self.draw_names.get(row, row))
+
     def own_weights(self) -> Iterable[int]:
         """The weights of the layers that it calls. Their code may still read any other."""
         if not self.is_narrowed:
@@ -129,6 +139,11 @@ def settings_of(layers: tuple[Any, ...]) -> tuple[Any, ...]:
 def layers_of(operation: Any) -> list[Any]:
     """Return a layer and all the layers below it. A plain operation has none."""
     return all_layers(operation) if isinstance(operation, keras.layers.Layer) else []
+
+
+def is_keras_code(code: Any) -> bool:
+    """Return whether Keras defines a function. One that `exec` defined may have no module."""
+    return str(getattr(code, "__module__", None)).startswith("keras.")
 
 
 def members_of(layers: tuple[Any, ...]) -> frozenset[int]:

@@ -51,6 +51,7 @@ class TensorFlow(Backend):
         *((tf.random, name) for name in _STATEFUL),
     )
     dropout_functions = ((tf.nn.experimental, "stateless_dropout"), (tf.nn, "dropout"))
+    gradient_functions = ((tf.GradientTape, "gradient"),)
     loop_functions = (
         *((tf, name) for name in _LOOPS),
         (tf.__internal__.smart_cond, "smart_cond"),
@@ -124,6 +125,17 @@ class TensorFlow(Backend):
             return _call_converted(plain, args, kwargs) if converts else plain(*args, **kwargs)
 
         return intercept(_FUNCTION_TYPE, "__call__", call)
+
+    def without_remat(self) -> AbstractContextManager[Any]:
+        def plain(original: Function, f: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                # In a graph, TensorFlow refuses keyword arguments here. That must not be hidden.
+                is_refused = kwargs and not tf.executing_eagerly()
+                return (original(f) if is_refused else f)(*args, **kwargs)
+
+            return call
+
+        return intercept(tf, "recompute_grad", plain)
 
     def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
         found: list[str] = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 import torch
+import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -54,6 +56,7 @@ class Torch(Backend):
     executions = {"eager": "eager", "compiled": "compiled"}  # noqa: RUF012
     random_functions = tuple((torch, name) for name in _RANDOM)
     dropout_functions = ((torch.nn.functional, "dropout"),)
+    gradient_functions = ((torch.autograd, "backward"), (torch.autograd, "grad"))
 
     def __init__(self) -> None:
         self._tracing = False
@@ -135,6 +138,13 @@ class Torch(Backend):
             for module in modules:
                 undo.callback(setattr, module, "training", module.training)
             yield
+
+    def without_remat(self) -> AbstractContextManager[Any]:
+        def plain(original: Function, function: Function, *args: Any, **kwargs: Any) -> Any:
+            options = {*inspect.signature(original).parameters, "preserve_rng_state"}
+            return function(*args, **{k: v for k, v in kwargs.items() if k not in options})
+
+        return intercept(torch.utils.checkpoint, "checkpoint", plain)
 
     def first_nonfinite_op(self, run: Callable[[], Any]) -> str | None:
         with contextlib.suppress(Exception), _FirstNonfinite() as mode:

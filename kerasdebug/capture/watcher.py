@@ -6,15 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import keras
 
 from kerasdebug.capture.backend import Backend, dtype_of, shape_of
 from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, Template, Tensor
-from kerasdebug.capture.generators import GENERATORS, copied_generators
+from kerasdebug.capture.generators import GENERATORS, StandIns, copies, redirected
 from kerasdebug.capture.intercept import intercept_all, via_stateless_call
-from kerasdebug.capture.subject import EntryCall
+from kerasdebug.capture.subject import EntryCall, is_keras_code
 from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.errors import brief, is_out_of_memory
 from kerasdebug.internals.keras import call_context
@@ -32,10 +33,15 @@ class _Frame:
     known: dict[Any, tuple[Slot, Tensor]] = field(default_factory=dict)
     labels: Counter[str] = field(default_factory=Counter)
     draws: int = 0
+    generators: StandIns | None = None
 
 
 class Watcher:
-    """Watches one pass. It runs in Python, so for a compiled pass it runs once, while tracing."""
+    """Watches one pass. It runs in Python, so for a compiled pass it runs once, while tracing.
+
+    `generators_of(row name)` stands in for NumPy's and Python's global generators in that row.
+    Without it, the whole pass draws from copies of them, and so draws what training would.
+    """
 
     def __init__(
         self,
@@ -43,6 +49,7 @@ class Watcher:
         members: frozenset[int],
         plan: Plan,
         taps: GradientTaps | None = None,
+        generators_of: Callable[[str], StandIns] | None = None,
     ) -> None:
         self.calls: dict[str, Call] = {}
         self.values: dict[Slot, Tensor] = {}
@@ -50,10 +57,12 @@ class Watcher:
         self._members = members
         self._plan = plan
         self._taps = taps
+        self._generators_of = generators_of
+        self._copied_generators = copies()
         self._frames: list[_Frame] = []
         self._name_outermost: Callable[[Any], str] = lambda operation: ROOT
         self._scope: Any = None
-        self._in_loop = False
+        self._is_hiding = False
 
     def run(self, entry: EntryCall, inputs: Mapping[Slot, Tensor]) -> None:
         """Call an entry on its inputs."""
@@ -68,7 +77,7 @@ class Watcher:
         outer = self._name_outermost, self._scope
         self._name_outermost, self._scope = name_outermost, self._backend.current_scope()
         try:
-            with interceptions(self._backend, self), copied_generators(self._note_global_draw):
+            with interceptions(self._backend, self), redirected(self._generator, True):
                 yield
         finally:
             self._name_outermost, self._scope = outer
@@ -78,8 +87,8 @@ class Watcher:
             return original(layer, *args, **kwargs)
         call = self._begin(layer)
         if call.name in self._plan.skipped:
-            guide = self._plan.guide[call.name]
-            return guide.result.fill([self._fed(s, self._plan.feeds) for s in guide.slots("out")])
+            known = self._plan.guide[call.name]
+            return known.result.fill([self._fed(s, self._plan.feeds) for s in known.slots("out")])
         inputs = self._exchange_inputs(call, (args, kwargs))
         frame = _Frame(call)
         self._remember(frame, call.slots("in"), inputs)
@@ -94,6 +103,9 @@ class Watcher:
             outputs = self._exchange_outputs(frame, result)
         finally:
             self._frames.pop()
+        # The same seed gives both sides the same numbers only if they ask for them in one way.
+        if guide := self._plan.guide.get(call.name):
+            call.unshared_draws |= call.global_draws != guide.global_draws
         self.calls[call.name] = call
         if self._frames:
             self._remember(self._frames[-1], call.slots("out"), outputs)
@@ -119,17 +131,28 @@ class Watcher:
                     self._taps.seed(slot, tensor)
         return original(layer, loss)
 
-    def _note_global_draw(self) -> None:
-        if self._frames:
-            self._frames[-1].call.unshared_draws = True
+    def _generator(self, module: ModuleType, function: str) -> Any:
+        """Return the generator for a draw from NumPy or Python, and note the draw on its row."""
+        if not self._frames or self._generators_of is None:
+            return self._copied_generators(module)
+        frame = self._frames[-1]
+        frame.call.global_draws.add(f"{module.__name__}.{function}")
+        # A compiled loop draws once for all its steps, and a compiled branch even if not taken.
+        frame.call.unshared_draws |= self._is_hidden()
+        frame.generators = frame.generators or self._generators_of(frame.call.name)
+        return frame.generators(module)
 
-    def on_loop(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """Hide a loop or branch, whose tensors can't leave it once it is compiled."""
-        outer, self._in_loop = self._in_loop, True
+    def on_hidden(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a function whose layer calls are no rows.
+
+        No tensor can leave a compiled loop or branch. And the calls that Keras makes to infer a
+        shape, or to recompute a value for a gradient, are not part of the pass.
+        """
+        outer, self._is_hiding = self._is_hiding, True
         try:
             return original(*args, **kwargs)
         finally:
-            self._in_loop = outer
+            self._is_hiding = outer
 
     def on_draw(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return self._shared_draw(lambda: self._backend.draw(original, args, kwargs))
@@ -148,7 +171,7 @@ class Watcher:
         if not self._frames:
             return value
         frame = self._frames[-1]
-        if self._in_loop or self._backend.current_scope() != self._scope:
+        if self._is_hiding or self._backend.current_scope() != self._scope:
             frame.call.unshared_draws = True
             return value
         slot = Slot(frame.call.name, "draw", frame.draws)
@@ -164,7 +187,7 @@ class Watcher:
 
     def _is_hidden(self) -> bool:
         inside_rnn = self._frames and isinstance(self._frames[-1].call.operation, _LOOPING_LAYERS)
-        if self._in_loop or inside_rnn:
+        if self._is_hiding or inside_rnn:
             return True
         return bool(self._backend.current_scope() != self._scope)
 
@@ -275,8 +298,9 @@ def interceptions(backend: Backend, watcher: Watcher | None = None) -> AbstractC
         (keras.layers.Layer, "__call__", "on_layer"),
         (keras.layers.Layer, "stateless_call", "on_stateless_call"),
         (keras.layers.Layer, "add_loss", "on_add_loss"),
+        (keras.layers.Layer, "compute_output_spec", "on_hidden"),
         (keras.Operation, "__call__", "on_operation"),
-        *((owner, name, "on_loop") for owner, name in backend.loop_functions),
+        *((owner, name, "on_hidden") for owner, name in backend.loop_functions),
         *((owner, name, "on_draw") for owner, name in backend.random_functions),
         *((owner, name, "on_dropout") for owner, name in backend.dropout_functions),
     ]
@@ -295,8 +319,9 @@ def _handed_down(operation: Any) -> dict[str, Any]:
 
 
 def _is_graph(operation: Any) -> bool:
-    is_stock = getattr(operation.call, "__module__", "").startswith("keras.")
-    return is_stock and isinstance(operation, keras.Function | keras.Sequential)
+    return is_keras_code(operation.call) and isinstance(
+        operation, keras.Function | keras.Sequential
+    )
 
 
 def _label(operation: Any) -> str:

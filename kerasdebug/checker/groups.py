@@ -140,7 +140,7 @@ class GroupJudge:
         if not failed:
             is_void = next(iter(first.values())).is_void
             return replace(outcome, judgement=unchecked(causes.VOID)) if is_void else outcome
-        group = [self._passes.expected.calls[member] for member in [*self._members(name), name]]
+        group = [self._calls[member] for member in [*self._members(name), name]]
         if any(member.slots("draw") or member.unshared_draws for member in group):
             return replace(outcome, judgement=unchecked(causes.RANDOM), is_unrepeatable=True)
         if self._is_spoiled(name):

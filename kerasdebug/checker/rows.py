@@ -33,7 +33,7 @@ from kerasdebug.diff.measure import Measurement, measure, relative_error
 from kerasdebug.diff.rounding import rounded
 from kerasdebug.errors import brief
 from kerasdebug.targets.protocol import Target, ends_the_check
-from kerasdebug.targets.second_model import unlike_settings
+from kerasdebug.targets.settings import unlike_settings
 
 OK = Judgement("ok")
 

@@ -172,12 +172,14 @@ class LocalTarget(Target):
                 with (
                     attributes_restored(subject.layers),
                     recast.applied(subject.layers),
+                    backend.without_remat(),
                     stateless(backend, values, weight) as scope,
                 ):
                     taps = None
                     if pull and mark:
                         taps = GradientTaps(backend, replace(pull, seeds=seeds), mark, scope)
-                    watcher = Watcher(backend, subject.members, replace(plan, feeds=feeds), taps)
+                    fed = replace(plan, feeds=feeds)
+                    watcher = Watcher(backend, subject.members, fed, taps, subject.generators_of)
                     watchers.append(watcher)
                     for entry in subject.entries:
                         watcher.run(entry, inputs)
@@ -201,7 +203,8 @@ class LocalTarget(Target):
             else:
                 entries = tuple((entry.name, repr(entry.arguments)) for entry in subject.entries)
                 pulled = pull and (frozenset(pull.shapes), pull.is_cut)
-                depends_on = (entries, settings_of(subject.layers), plan.record, pulled)
+                settings = settings_of(subject.layers)
+                depends_on = (entries, settings, subject.draw_seed, plan.record, pulled)
                 calls, (values,) = self._runs.call(watch, parts, self.setup.execution, depends_on)
         return Trace(calls, values)
 

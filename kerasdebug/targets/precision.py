@@ -1,7 +1,6 @@
 """Runs a built model as if it had been built under other dtype policies."""
 
 import contextlib
-import random
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,7 +9,8 @@ import keras
 import numpy as np
 
 from kerasdebug.capture.backend import Backend, dtype_of
-from kerasdebug.capture.intercept import borrow, intercept
+from kerasdebug.capture.generators import copied_generators
+from kerasdebug.capture.intercept import borrow
 from kerasdebug.capture.subject import Subject, stateless
 from kerasdebug.diff.judging.limits import FORMATS
 from kerasdebug.internals.keras import DTYPE, LAYER_POLICY, own_variables
@@ -90,13 +90,7 @@ def _rebuild(backend: Backend, subject: Subject, layer: Any, policy: str | None)
     with stateless(backend, [(v, subject.weights[id(v)]) for v in layer.variables]):
         layer.save_own_variables(weights)
         weights = {key: np.array(keras.ops.convert_to_numpy(v)) for key, v in weights.items()}
-    # New layers draw their seeds from Python's generator, which training may be using.
-    seeds = random.Random(0)
-    with (
-        intercept(random, "randint", lambda original, *bounds: seeds.randint(*bounds)),
-        backend.isolated(()),
-        np.errstate(over="ignore"),
-    ):
+    with copied_generators(), backend.isolated(()), np.errstate(over="ignore"):
         twin = type(layer).from_config(config)
         twin.build_from_config(layer.get_build_config())
         with contextlib.suppress(ValueError, KeyError):  # Weights that it makes only when called.

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -24,18 +24,9 @@ from kerasdebug.structure.matching import match
 from kerasdebug.structure.structure import Structure
 from kerasdebug.targets.local import LocalTarget
 from kerasdebug.targets.protocol import Target
+from kerasdebug.targets.settings import config_of, unlike_settings
 from kerasdebug.text import count
 
-# Config entries that can't change what a built layer computes.
-_IDLE_SETTINGS = (
-    "name",
-    "dtype",
-    "seed",
-    "quantization_config",
-    "_initializer",
-    "_regularizer",
-    "_constraint",
-)
 _SHOWN_DIFFERENCES = 12
 
 
@@ -103,8 +94,14 @@ class SecondModel(Target):
         if pull := plan.pull:
             seeds, shapes = _rename(pull.seeds, theirs), _rename(pull.shapes, theirs)
             renamed = replace(renamed, pull=replace(pull, seeds=seeds, shapes=shapes))
-        trace = self._place.run(ours, renamed)
+        trace = self._place.run(replace(ours, draw_names=first_names), renamed)
         calls = _rename_calls(trace.calls, first_names)
+        for call in (call for call in trace.calls.values() if call.global_draws):
+            # A sublayer without a counterpart has no name to share its random numbers by.
+            while call.name not in first_names and call.parent is not None:
+                call = trace.calls[call.parent]
+                if call.name in first_names:
+                    calls[first_names[call.name]].unshared_draws = True
         for name in self._quantized.keys() & calls.keys():
             calls[name].quantized = dict.fromkeys(calls[name].slots("out"), self._quantized[name])
         return Trace(calls, _rename(trace.values, first_names))
@@ -119,7 +116,7 @@ class SecondModel(Target):
         if type(other) is not type(operation):
             return sides("class", type(operation).__name__, type(other).__name__)
         for key, ours, theirs in unlike_settings(operation, other):
-            return sides(key, repr(ours), repr(theirs))
+            return _told(operation, key, ours, theirs)
         if not self._shares_weights and row not in self._quantized:
             pairs = zip(
                 getattr(operation, "weights", ()), getattr(other, "weights", ()), strict=False
@@ -128,6 +125,12 @@ class SecondModel(Target):
                 expected = self._backend.to_numpy(subject.weights[id(first)])
                 if not np.array_equal(expected, self._backend.to_numpy(self._backend.read(second))):
                     return f"its {first.name} differs between the two models"
+        # What a layer works out from a setting, and the sublayers that have no row, such as a cell.
+        layers = zip(layers_of(operation), layers_of(other), strict=False)
+        for first, second in [(operation, other)] if self._calls[row].children else layers:
+            owner = "" if first is operation else f"sublayer {first.name}'s "
+            for key, ours, theirs in unlike_settings(first, second, all_attributes=True):
+                return _told(first, key, ours, theirs, owner)
         return None
 
     def _match(self, subject: Subject, ours: Subject) -> None:
@@ -206,9 +209,16 @@ def transplant(
     # The first model's values go along, since on JAX its variables are empty during `fit`.
     return replace(
         moved,
+        draw_seed=subject.draw_seed,
         weights={**subject.weights, **moved.weights},
         variables={**subject.variables, **moved.variables},
     )
+
+
+def _told(operation: Any, setting: str, ours: Any, theirs: Any, owner: str = "") -> str:
+    difference = sides(owner + setting, repr(ours), repr(theirs))
+    is_saved = setting in config_of(operation)
+    return difference if is_saved else f"{difference}, and get_config leaves it out"
 
 
 def _rewiring(first: Call, second: Call) -> str | None:
@@ -277,31 +287,3 @@ def _rename_calls(calls: Mapping[str, Call], names: Mapping[str, str]) -> dict[s
         for name, call in calls.items()
         if name in names
     }
-
-
-def unlike_settings(first: Any, second: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Each setting that two layers share and give other values, with both values."""
-    ours, theirs = _config_of(first), _config_of(second)
-    for key in sorted(ours.keys() & theirs.keys()):
-        # A saved model has a list where it was built with a tuple.
-        if keras.tree.flatten(ours[key]) != keras.tree.flatten(theirs[key]):
-            yield key, ours[key], theirs[key]
-
-
-def _config_of(operation: Any) -> dict[str, Any]:
-    """The settings that may change what a layer computes."""
-    try:
-        config = operation.get_config()
-    except NotImplementedError:
-        return {}
-    return {
-        key: keras.tree.map_structure(_as_plain, value)
-        for key, value in config.items()
-        if not key.endswith(_IDLE_SETTINGS) and not isinstance(value, dict)
-    }
-
-
-def _as_plain(setting: Any) -> Any:
-    """A custom layer's config may hold arrays, which `!=` doesn't compare as a whole."""
-    is_array = isinstance(setting, np.ndarray | np.generic) or keras.ops.is_tensor(setting)
-    return keras.ops.convert_to_numpy(setting).tolist() if is_array else setting

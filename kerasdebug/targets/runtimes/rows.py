@@ -16,11 +16,12 @@ _LEVELS_LEFT = 3  # A tensor with no more has nothing left, such as one for each
 
 
 def converted_calls(
-    calls: Mapping[str, Call], anchors: Anchors, is_calibrated: bool
+    calls: Mapping[str, Call], anchors: Anchors, is_own_export: bool
 ) -> dict[str, Call]:
     """The calls, each with its precision there, or with the row that answers for it.
 
-    `is_calibrated` says that the scales come from this very batch, and so are never too narrow.
+    `is_own_export` says that the model was converted for this very batch. Its scales are then never
+    too narrow, and what it drew from NumPy or Python while it was traced is the reference's draw.
     """
     points = anchors.graphs.points
     answers: dict[Slot, str] = {}
@@ -37,7 +38,7 @@ def converted_calls(
         is_fused = unseen and not paired[name] and not (call.is_graph and call.children)
         precisions = {point: anchors.precision(point) for point in paired[name]}
         quantized = {
-            point: _quantization_at(anchors, point, precision, is_calibrated)
+            point: _quantization_at(anchors, point, precision, is_own_export)
             for point, precision in precisions.items()
             if precision in limits.QUANTIZED
         }
@@ -48,12 +49,13 @@ def converted_calls(
             compute_dtype="float16" if "float16" in stored.values() else call.compute_dtype,
             fused_into=unseen[0] if is_fused else None,
             quantized=quantized,
+            unshared_draws=call.unshared_draws or (bool(call.global_draws) and not is_own_export),
         )
     return converted
 
 
 def _quantization_at(
-    anchors: Anchors, point: Slot, precision: str, is_calibrated: bool
+    anchors: Anchors, point: Slot, precision: str, is_own_export: bool
 ) -> Quantization:
     nodes, end = anchors.graphs.nodes, anchors.views[point].node
     rounding = [
@@ -71,7 +73,7 @@ def _quantization_at(
     for at in anchors.nodes_before(point):
         if (scale := nodes[at].scale) and at in values and values[at].size:
             share = np.mean(values[at] > scale.ends[1] - scale.step / 2)
-            if share > _SATURATED and not is_calibrated:
+            if share > _SATURATED and not is_own_export:
                 quantization = replace(quantization, saturates=True)
             if not quantization.wiped_out and (span := _span_wiped_out(anchors, at, scale.step)):
                 quantization = replace(quantization, wiped_out=(span, scale.step))

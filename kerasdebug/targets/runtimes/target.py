@@ -184,7 +184,7 @@ class RuntimeTarget(Target):
         }
         views |= dict(zip(finals, outputs, strict=True))
         watched = {view.node: watched[view.node] for view in views.values()}
-        rows = converted_calls(calls, anchors, is_calibrated=self._file is None)
+        rows = converted_calls(calls, anchors, is_own_export=self._file is None)
         return _Converted(subject, program, inputs, rows, views, watched, untouched)
 
     def _graphs(self, subject: Subject, trace: Trace, points: Points, tensors: Tensors) -> Graphs:
