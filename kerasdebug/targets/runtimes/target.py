@@ -45,6 +45,8 @@ class _Converted:
     views: Mapping[Slot, View]
     watched: Mapping[int, Array]
     untouched: Mapping[int, Array]
+    # For each output that has another shape there: the slot that makes it, and that shape.
+    other_shapes: Mapping[Slot, tuple[int, ...]]
 
 
 class RuntimeTarget(Target):
@@ -102,6 +104,14 @@ class RuntimeTarget(Target):
     def explain(self, subject: Subject, row: str, operation: object) -> str | None:
         if self._file is None or self._last is None:
             return None
+        for slot, shape in self._last.other_shapes.items():
+            ours = _shape(self._last.calls[slot.row], slot)
+            # With its channels moved, an output that has as many of them may well be the same.
+            if not self._last.views[slot].move or slot.row == row:
+                return (
+                    f"{self._file.name} gives an output of shape {shape} where the model gives "
+                    f"{ours}, so check that it was exported from this model"
+                )
         group = [call for call in self._last.calls.values() if row in (call.name, call.fused_into)]
         if any(getattr(call.operation, "weights", None) for call in group):
             return f"check that {self._file.name} was exported from these weights"
@@ -126,6 +136,11 @@ class RuntimeTarget(Target):
             slot: arranged(found[view.node], view, _shape(last.calls[slot.row], slot))
             for slot, view in views.items()
         }
+        origin = Trace(last.calls, {}).origin
+        for slot, view in views.items():
+            # Inside a model, a converter is free to reshape a tensor. An output must stay as it is.
+            if origin(slot) in last.other_shapes and not view.has_shape:
+                values[slot] = found[view.node]
         return Trace(last.calls, values)
 
     def close(self) -> None:
@@ -185,7 +200,12 @@ class RuntimeTarget(Target):
         views |= dict(zip(finals, outputs, strict=True))
         watched = {view.node: watched[view.node] for view in views.values()}
         rows = converted_calls(calls, anchors, is_own_export=self._file is None)
-        return _Converted(subject, program, inputs, rows, views, watched, untouched)
+        other_shapes = {
+            origin: untouched[view.node].shape
+            for origin, view, ours in zip(map(trace.origin, finals), outputs, expected, strict=True)
+            if origin in views and untouched[view.node].squeeze().shape != ours.squeeze().shape
+        }
+        return _Converted(subject, program, inputs, rows, views, watched, untouched, other_shapes)
 
     def _graphs(self, subject: Subject, trace: Trace, points: Points, tensors: Tensors) -> Graphs:
         to_numpy, record = self._backend.to_numpy, frozenset(points.comparable)
