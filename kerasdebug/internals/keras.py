@@ -11,6 +11,33 @@ VARIABLE_VALUE = "_value"
 """Holds the backend's own variable or array behind a Keras variable."""
 LAYER_LOSSES = "_losses"
 """Holds the list that a layer's `add_loss` appends to."""
+VARIABLE_SETTINGS = ("_autocast", "_path")
+"""Hold whether a variable is read in the compute dtype, and its path."""
+WRAPPED_METHODS = ("build", "quantize")
+"""Keras replaces these with closures over their layer. Newer versions leave `quantize` alone."""
+LAYER_BOOKKEEPING = frozenset(
+    {"_tracker", "_tracked", "_torch_params", "_outbound_nodes", "_called"}
+    | {LAYER_LOSSES, "_loss_ids", "_losses_override"}
+    # TensorFlow's checkpoints and SavedModels.
+    | {"_self_setattr_tracking", "_self_update_uid", "_self_name_based_restores"}
+    | {"_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"}
+    | {"_self_unconditional_deferred_dependencies", "_self_saveable_object_factories"}
+    | {"_saved_model_inputs_spec", "_saved_model_arg_spec"}
+    # Flax NNX.
+    | {"_pytree__state", "_pytree__nodes", "_object__state", "_object__nodes"}
+)
+"""What Keras and the backends keep on a layer for their own use.
+
+These are whole names and never prefixes, since a layer may have a `_self_attention` of its own.
+"""
+TRAINING_STATE = frozenset(
+    {"train_function", "test_function", "predict_function", "compiled", "ddp_model"}
+    | {"stop_training", "stop_evaluating", "stop_predicting", "_loss_tracker", "_initial_epoch"}
+    | {"_compile_config", "_compile_loss", "_compile_metrics", "_compiled_trainable_state"}
+    | {"_jax_state", "_jax_state_synced", "_eval_epoch_iterator"}
+    | {"_distribute_strategy", "_distribute_reduction_method"}
+)
+"""What `compile` and `fit` leave on a model."""
 
 _JAX_STATE = ("trainable", "non_trainable", "optimizer", "metrics")
 
@@ -61,6 +88,11 @@ def assign_outside_scopes(variable: Any, value: Any) -> None:
 def autocasts(variable: Any) -> bool:
     """Return whether a layer reads this variable in its compute dtype."""
     return bool(getattr(variable, "_autocast", True))
+
+
+def initial_seed(generator: Any) -> Any:
+    """Return the `seed` argument that a `keras.random.SeedGenerator` was made with."""
+    return generator._initial_seed
 
 
 def optimized_variables(optimizer: Any) -> list[Any]:

@@ -18,8 +18,6 @@ STILL_TO_MOVE = {
     "kerasdebug/events/remote/spool.py",
     "kerasdebug/nans/replay.py",
     "kerasdebug/summaries/models.py",
-    "kerasdebug/targets/worker/client.py",
-    "kerasdebug/targets/worker/packing.py",
 }
 # Python documents these, in spite of the underscore: named tuples, and os._exit.
 DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_exit"}

@@ -11,6 +11,7 @@ import keras
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Template, Tensor
 from kerasdebug.capture.subject import Subject
+from kerasdebug.internals.keras import stored_value
 from kerasdebug.targets.local import Setup
 from kerasdebug.targets.worker.array_cache import ArrayCache
 from kerasdebug.targets.worker.messages import (
@@ -142,7 +143,7 @@ class WorkerClient:
         for variable in (each for each in self.objects if isinstance(each, keras.Variable)):
             value = subject.weights.get(id(variable))
             # A variable that no layer owns, such as one that a Lambda reads.
-            if value is None and variable._value is not None:
+            if value is None and stored_value(variable) is not None:
                 value = self._backend.read(variable)
             if value is not None:
                 weights.append((variable, self._array_cache.key_of(value, not subject.is_narrowed)))

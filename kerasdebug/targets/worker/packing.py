@@ -17,6 +17,8 @@ import keras
 
 from kerasdebug.capture.backend import Backend, dtype_of
 from kerasdebug.errors import UsageError, brief
+from kerasdebug.internals import keras as private
+from kerasdebug.internals.torch import module_attributes
 from kerasdebug.targets.worker import unpacking
 from kerasdebug.targets.worker.own_code import own_code_by_value
 from kerasdebug.targets.worker.portability import library_of
@@ -24,26 +26,6 @@ from kerasdebug.targets.worker.unpacking import NotCopied
 
 _COPIED_BY_ATTRIBUTE = (keras.Operation, keras.metrics.Metric, keras.losses.Loss)
 _TRAINING = (keras.optimizers.Optimizer, keras.callbacks.Callback)
-# Whole names and never prefixes: a layer may well have a `_self_attention` of its own.
-_BOOKKEEPING = frozenset(
-    {"_tracker", "_tracked", "_torch_params", "_outbound_nodes", "_called"}
-    | {"_losses", "_loss_ids", "_losses_override"}
-    # TensorFlow's checkpoints and SavedModels.
-    | {"_self_setattr_tracking", "_self_update_uid", "_self_name_based_restores"}
-    | {"_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"}
-    | {"_self_unconditional_deferred_dependencies", "_self_saveable_object_factories"}
-    | {"_saved_model_inputs_spec", "_saved_model_arg_spec"}
-    # Flax NNX.
-    | {"_pytree__state", "_pytree__nodes", "_object__state", "_object__nodes"}
-)
-# What `compile` and `fit` leave on a model.
-_TRAINER = frozenset(
-    {"train_function", "test_function", "predict_function", "compiled", "ddp_model"}
-    | {"stop_training", "stop_evaluating", "stop_predicting", "_loss_tracker", "_initial_epoch"}
-    | {"_compile_config", "_compile_loss", "_compile_metrics", "_compiled_trainable_state"}
-    | {"_jax_state", "_jax_state_synced", "_eval_epoch_iterator"}
-    | {"_distribute_strategy", "_distribute_reduction_method"}
-)
 
 
 @dataclass(frozen=True)
@@ -100,7 +82,7 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(obj, (*_COPIED_BY_ATTRIBUTE, keras.Variable)):
             return self._without_attributes(obj)
         if isinstance(obj, keras.random.SeedGenerator):
-            return keras.random.SeedGenerator, (obj._initial_seed, obj.name)
+            return keras.random.SeedGenerator, (private.initial_seed(obj), obj.name)
         if isinstance(obj, _TRAINING):
             return NotCopied, (f"it uses a {kind.__name__}, which stays with the training",)
         if kind.__module__.startswith("keras."):
@@ -133,7 +115,7 @@ class _Packer(cloudpickle.Pickler):
 
     def _state_of(self, owner: Any) -> dict[str, Any]:
         if isinstance(owner, keras.Variable):
-            return {name: getattr(owner, name) for name in ("_autocast", "_path")}
+            return {name: getattr(owner, name) for name in private.VARIABLE_SETTINGS}
         state = attributes_of(owner)
         for name, value in state.items() if self._skips_unpicklable else ():
             if reason := self._pickling_error(value):
@@ -162,9 +144,9 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     state = dict(vars(owner))
     torch = sys.modules.get("torch")
     if torch and isinstance(owner, torch.nn.Module):
-        own = vars(torch.nn.Module()).keys() - {"training"}  # A layer may set and read that.
-        state = {name: value for name, value in state.items() if name not in own}
-        state |= {**owner._modules, **owner._parameters, **owner._buffers}
-    left_out = _BOOKKEEPING | _TRAINER if isinstance(owner, keras.Model) else _BOOKKEEPING
-    left_out |= {x for x in unpacking.WRAPPED_METHODS if hasattr(state.get(x), "__wrapped__")}
+        state = module_attributes(owner, blank=torch.nn.Module())
+    left_out = {*private.LAYER_BOOKKEEPING}
+    if isinstance(owner, keras.Model):
+        left_out |= private.TRAINING_STATE
+    left_out |= {x for x in private.WRAPPED_METHODS if hasattr(state.get(x), "__wrapped__")}
     return {name: value for name, value in state.items() if name not in left_out}

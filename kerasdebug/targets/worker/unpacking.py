@@ -9,9 +9,7 @@ import keras
 
 from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import load_backend
-
-# Keras wraps these for each layer, in closures over that layer.
-WRAPPED_METHODS = ("build", "quantize")
+from kerasdebug.internals.keras import WRAPPED_METHODS
 
 
 class NotCopied:
