@@ -5,7 +5,6 @@ takes the batch out of its arguments, and then lets the real function train on t
 """
 
 import functools
-import inspect
 import itertools
 import time
 import weakref
@@ -18,6 +17,7 @@ import keras
 from kerasdebug.capture.backend import FetchedBatches, Function, load_backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.errors import UsageError
+from kerasdebug.internals.keras import running_callback_list
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,11 @@ class StepDispatcher(keras.callbacks.Callback):
     @staticmethod
     def join(model: Any, observer: StepObserver, params: Mapping[str, Any]) -> "StepDispatcher":
         """Add an observer from `on_train_begin`, and return the running `fit`'s dispatcher."""
-        callbacks = _running_callbacks()
+        if (running := running_callback_list("on_train_begin")) is None:
+            raise UsageError(
+                "This callback works in model.fit. In a loop of your own, use compare."
+            )
+        callbacks = running[0].callbacks
         # One that has already begun is left over from a `fit` that raised, and used the same list.
         fresh = (x for x in callbacks if isinstance(x, StepDispatcher) and not x._has_begun)
         if (dispatcher := next(fresh, None)) is None:
@@ -304,19 +308,6 @@ def _loss_in(logs: Any) -> float:
         return sum(float(x.detach() if hasattr(x, "detach") else x) for x in values)
     except (TypeError, ValueError, AttributeError, RuntimeError):  # Logs may hold anything.
         return 0.0
-
-
-def _running_callbacks() -> list[Any]:
-    """The list of the `CallbackList` that is calling us. Keras doesn't hand it over."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "on_train_begin":
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, keras.callbacks.CallbackList):
-                callbacks: list[Any] = caller.callbacks
-                return callbacks
-        frame = frame.f_back
-    raise UsageError("This callback works in model.fit. In a loop of your own, use compare.")
 
 
 def _optimizer_updates(model: Any) -> int:

@@ -2,14 +2,12 @@
 
 import contextlib
 import functools
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
-import keras
+from kerasdebug.internals.keras import running_callback_list
+from kerasdebug.internals.python import is_running
 
 _HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_epoch_begin", "on_epoch_end")
 _POLL_SECS = 0.2
@@ -26,7 +24,9 @@ def if_fit_raises(action: Callable[[], None]) -> Iterator[None]:
 
     `action` may run more than once.
     """
-    callbacks, fit = _running_fit()
+    if (running := running_callback_list("on_train_batch_begin")) is None:
+        raise RuntimeError("no fit is running")
+    callbacks, fit_frame = running
 
     def guarded_hook(hook: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         try:
@@ -35,30 +35,17 @@ def if_fit_raises(action: Callable[[], None]) -> Iterator[None]:
             action()
             raise
 
-    def wait_for_exit(thread: int) -> None:
+    def wait_for_exit() -> None:
         while not context_left.wait(_POLL_SECS):
-            top = sys._current_frames().get(thread)
-            if top is None or all(frame is not fit for frame, _ in traceback.walk_stack(top)):
+            if not is_running(fit_frame, training_thread):
                 action()
                 return
 
-    context_left = threading.Event()
+    context_left, training_thread = threading.Event(), threading.get_ident()
     with contextlib.ExitStack() as undo:
         for name in _HOOKS:
             setattr(callbacks, name, functools.partial(guarded_hook, getattr(callbacks, name)))
             undo.callback(vars(callbacks).pop, name, None)
         undo.callback(context_left.set)
-        training_thread = [threading.get_ident()]
-        threading.Thread(
-            target=wait_for_exit, args=training_thread, name="kerasdebug-profile"
-        ).start()
+        threading.Thread(target=wait_for_exit, name="kerasdebug-profile").start()
         yield
-
-
-def _running_fit() -> tuple[Any, FrameType | None]:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "on_train_batch_begin":
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, keras.callbacks.CallbackList):
-                return caller, frame.f_back
-    raise RuntimeError("no fit is running")

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from kerasdebug.arrays import Array
 from kerasdebug.distributed.team import Team
+from kerasdebug.internals.tensorflow import set_shared_key, wait_for_shared_key
 
 # Far above those that strategies count up from 1.
 _KEY = 0x6B640000
@@ -47,16 +47,16 @@ class _Collectives:
 
     def absent(self, topic: str, seconds: float) -> list[int]:
         # Not by a collective, since one that times out aborts those of training too.
-        store, end = context.context(), time.monotonic() + seconds
+        end = time.monotonic() + seconds
         _roll_calls[topic] += 1
         prefix = f"kerasdebug/{topic}/{_roll_calls[topic]}"
         with contextlib.suppress(tf.errors.AlreadyExistsError):
-            store.set_config_key_value(f"{prefix}/{self._rank}", "here")
+            set_shared_key(f"{prefix}/{self._rank}", "here")
         missing = []
         for rank in range(self._size):
             try:
                 left = max(end - time.monotonic(), 0.1)
-                store.get_config_key_value(f"{prefix}/{rank}", int(1000 * left))
+                wait_for_shared_key(f"{prefix}/{rank}", left)
             except tf.errors.DeadlineExceededError:
                 missing.append(rank)
         return missing

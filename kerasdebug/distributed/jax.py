@@ -12,10 +12,11 @@ from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.distributed.engine import Copy, Engine
 from kerasdebug.errors import UsageError
+from kerasdebug.internals.keras import stored_value
 
 
 def engine_of(backend: Backend, model: Any) -> Engine:
-    values = (variable._value for variable in model.variables)
+    values = map(stored_value, model.variables)
     spread = [x for x in values if isinstance(x, jax.Array) and len(x.sharding.device_set) > 1]
     if not spread:
         return Engine(backend, model)

@@ -15,11 +15,12 @@ from kerasdebug.capture.subject import layers_of
 from kerasdebug.capture.tensorflow import local_copies, short_name
 from kerasdebug.distributed.collectives import team_of
 from kerasdebug.distributed.engine import Copy, Engine
+from kerasdebug.internals import keras as private
+from kerasdebug.internals.tensorflow import outside_strategy_scope
 
 
 def engine_of(backend: Backend, model: Any) -> Engine:
-    is_distributed = getattr(model, "_distribute_strategy", None) is not None
-    return (Replicated if is_distributed else Engine)(backend, model)
+    return (Replicated if private.has_strategy(model) else Engine)(backend, model)
 
 
 class Replicated(Engine):
@@ -28,8 +29,7 @@ class Replicated(Engine):
         self._strategy = model.distribute_strategy
         self.team = team_of(self._strategy)
         self.devices = [short_name(device) for device in self._strategy.extended.worker_devices]
-        # Freezing a layer leaves its weights in this list.
-        self._learnt = {id(v) for layer in layers_of(model) for v in layer._trainable_variables}
+        self._learnt = {id(v) for x in layers_of(model) for v in private.created_as_trainable(x)}
 
     @contextlib.contextmanager
     def apart(self, device: str | None = None) -> Iterator[None]:
@@ -38,13 +38,13 @@ class Replicated(Engine):
         optimizers = held_by(layers_of(model), (keras.optimizers.Optimizer,))
         slots = (v for optimizer in optimizers for v in optimizer.variables)
         held = (
-            (v, local_copies(v._value))
+            (v, local_copies(private.stored_value(v)))
             for v in (*model.variables, *model.metrics_variables, *slots)
         )
-        changes = {id(v): (v, {"_value": x[min(at, len(x) - 1)]}) for v, x in held}
+        changes = {id(v): (v, {private.VARIABLE_VALUE: x[min(at, len(x) - 1)]}) for v, x in held}
         with (
             borrow(list(changes.values())),
-            _outside_of_scope(),
+            outside_strategy_scope(),
             _counting_replicas(self._strategy.num_replicas_in_sync),
         ):
             yield
@@ -59,7 +59,7 @@ class Replicated(Engine):
         # Each replica keeps its own moving statistics, and its own float8 scales.
         is_agreed = id(variable) in self._learnt or variable.aggregation != "none"
         is_own = variable.synchronization == "on_read" or variable.overwrite_with_gradient
-        values = local_copies(variable._value) if is_agreed and not is_own else ()
+        values = local_copies(private.stored_value(variable)) if is_agreed and not is_own else ()
         return [Copy(device, "", x) for device, x in zip(self.devices, values, strict=False)]
 
     def caveat(self) -> str | None:
@@ -71,17 +71,6 @@ class Replicated(Engine):
             f"{name} is synchronized among the replicas, but what is logged comes from normalizing "
             "each replica's share by itself. Activations, gradients and raw losses are inexact."
         )
-
-
-@contextlib.contextmanager
-def _outside_of_scope() -> Iterator[None]:
-    """`fit` may run in `strategy.scope()`, where making a variable waits for every worker."""
-    graph = tf.compat.v1.get_default_graph()
-    with contextlib.ExitStack() as undo:
-        for name in ("_distribution_strategy_stack", "_variable_creator_stack"):
-            undo.callback(setattr, graph, name, getattr(graph, name))
-            setattr(graph, name, [])
-        yield
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """What our hooks share: which runs train, step numbers, and the guard that lets training go on."""
 
-import inspect
 import os
 import time
 import warnings
@@ -15,6 +14,7 @@ from kerasdebug.callbacks.schedule import MAX_FAILURES, Schedule
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.events.folders import prepare_log_dir
 from kerasdebug.events.remote.spool import finish_uploads
+from kerasdebug.internals.tensorflow import is_worker_session
 from kerasdebug.sessions.graphs import Tensor
 from kerasdebug.sessions.runs import Capture, Run, Values, copied, names_in
 
@@ -56,7 +56,7 @@ class WatchingHook(FailureGuard, train.SessionRunHook, Generic[Plan]):  # type: 
         for tensor in self._given:
             if tensor.graph is not self._graph:
                 raise UsageError(f"{tensor.name} belongs to another graph than the session's.")
-        self._is_chief = not _is_worker()
+        self._is_chief = not is_worker_session()
         self._plans: dict[tuple[tuple[str, ...], ...], Plan | None] = {}
         self._current: Plan | None = None
         self._due: _Due | None = None
@@ -177,13 +177,3 @@ class WatchingHook(FailureGuard, train.SessionRunHook, Generic[Plan]):  # type: 
 
     def _may_raise(self, error: UsageError) -> bool:
         return not self._has_looked
-
-
-def _is_worker() -> bool:
-    """A hook is told nothing about its role, but the session that begins it holds its creator."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if "session_creator" in frame.f_code.co_varnames:
-            return isinstance(frame.f_locals.get("session_creator"), train.WorkerSessionCreator)
-        frame = frame.f_back
-    return False

@@ -1,7 +1,12 @@
-"""What kerasdebug uses of Keras's private attributes."""
+"""What kerasdebug uses of Keras's private attributes, and of the frames on its call stack."""
 
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
+
+import keras
+
+from kerasdebug.internals.python import calling_frames
 
 LAYER_POLICY = "_dtype_policy"
 """Holds a layer's policy. The public setter would write into a map that other layers share."""
@@ -51,6 +56,16 @@ def all_layers(layer: Any) -> list[Any]:
 def own_variables(layer: Any) -> list[Any]:
     """Return a layer's weights, without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """Return the layers directly below a layer."""
+    return list(layer._layers)
+
+
+def created_as_trainable(layer: Any) -> list[Any]:
+    """Return the weights that a layer created as trainable, even if it was frozen later."""
+    return list(layer._trainable_variables)
 
 
 def call_context(layer: Any) -> dict[str, Any]:
@@ -124,3 +139,16 @@ def jax_metric_values(model: Any) -> Sequence[Any]:
     """Return the values of `model.metrics_variables` between two steps of JAX's `fit`."""
     values: Sequence[Any] = model._jax_state["metrics_variables"]
     return values
+
+
+def running_callback_list(hook: str) -> tuple[Any, FrameType] | None:
+    """Return the `CallbackList` whose method `hook` is running, and the frame that called it.
+
+    That frame is normally `fit`'s. Keras passes a callback neither. None if no list is running.
+    """
+    for frame in calling_frames():
+        if frame.f_code.co_name == hook and frame.f_back is not None:
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, keras.callbacks.CallbackList):
+                return owner, frame.f_back
+    return None

@@ -1,10 +1,14 @@
-"""What kerasdebug uses of TensorFlow's private attributes and modules."""
+"""What kerasdebug uses of TensorFlow's private attributes, modules and stack frames."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
+
+from kerasdebug.internals.python import calling_frames
 
 
 def call_unchecked(concrete_function: Any, tensors: list[Any]) -> list[Any]:
@@ -28,3 +32,36 @@ def after_each_op(callback: Callable[..., None]) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+@contextlib.contextmanager
+def outside_strategy_scope() -> Iterator[None]:
+    """Leave any `strategy.scope()` for a while. In one, making a variable waits for each worker."""
+    graph = tf.compat.v1.get_default_graph()
+    with contextlib.ExitStack() as undo:
+        for name in ("_distribution_strategy_stack", "_variable_creator_stack"):
+            undo.callback(setattr, graph, name, getattr(graph, name))
+            setattr(graph, name, [])
+        yield
+
+
+def set_shared_key(key: str, value: str) -> None:
+    """Write to the store that the workers share. An `AlreadyExistsError` if the key is set."""
+    context.context().set_config_key_value(key, value)
+
+
+def wait_for_shared_key(key: str, seconds: float) -> None:
+    """Wait until a worker has set the key. A `DeadlineExceededError` if none does in time."""
+    context.context().get_config_key_value(key, int(1000 * seconds))
+
+
+def is_worker_session() -> bool:
+    """Return whether the session that is calling a hook's `begin` belongs to a non-chief worker.
+
+    A hook is told nothing about its role, but the session's constructor holds its creator.
+    """
+    for frame in calling_frames():
+        if "session_creator" in frame.f_code.co_varnames:
+            creator = frame.f_locals.get("session_creator")
+            return isinstance(creator, tf.compat.v1.train.WorkerSessionCreator)
+    return False

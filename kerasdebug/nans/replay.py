@@ -13,6 +13,7 @@ from kerasdebug.capture.dry_step import DryStep, StepRecord
 from kerasdebug.capture.subject import layers_of
 from kerasdebug.capture.updates import Journal
 from kerasdebug.distributed.engine import Engine
+from kerasdebug.internals.keras import has_strategy, optimized_variables
 from kerasdebug.nans.data import repaired
 from kerasdebug.nans.diagnosis import StepDiagnosis
 from kerasdebug.nans.origin import NanOrigin, layer_and_tag_of
@@ -69,7 +70,7 @@ class TrainingReplay:
             else {k: v.value for k, v in self._variables.items() if k not in now} | dict(now)
         )
         # A replica can't repeat an update alone, since that needs the others' gradients.
-        is_distributed = getattr(model, "_distribute_strategy", None) is not None
+        is_distributed = has_strategy(model)
         self._applies_updates = recent_steps.is_complete and not is_distributed
         self._dry_step = DryStep(backend, model, _all_slots, True, updates=not is_distributed)
 
@@ -150,7 +151,7 @@ class TrainingReplay:
             # An optimizer that was built after the checkpoint starts as a fresh copy of it does.
             if any(id(v) not in values for v in optimizer.variables):
                 fresh = type(optimizer).from_config(optimizer.get_config())
-                fresh.build(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
+                fresh.build(optimized_variables(optimizer))
                 pairs = zip(optimizer.variables, fresh.variables, strict=True)
                 values = {id(v): as_array(start) for v, start in pairs} | values
         return values

@@ -12,7 +12,7 @@ from kerasdebug.capture.calls import ROOT, Call, Slot, Tensor
 from kerasdebug.capture.entries import build_for_input, subject_of_input
 from kerasdebug.capture.subject import layers_of
 from kerasdebug.checker.sides import run_reference
-from kerasdebug.internals.keras import optimized_variables
+from kerasdebug.internals.keras import optimized_variables, own_variables, sublayers
 from kerasdebug.summaries.recorder import Recorder
 from kerasdebug.summaries.roles import raw_inputs, units_of
 from kerasdebug.summaries.tally import Tally, tallies_of
@@ -42,12 +42,12 @@ def weights_of(model: Any, among: Sequence[Any] | None = None) -> list[Weight]:
 
     def visit(layer: Any, row: str) -> None:
         seen.add(id(layer))
-        for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
+        for variable in own_variables(layer):
             if id(variable) in wanted:
                 wanted.remove(id(variable))
                 tag = distinct(f"{row or model.name}/{variable.name}")
                 found.append(Weight(tag, variable, row, layer))
-        for child in layer._layers:
+        for child in sublayers(layer):
             if id(child) not in seen:
                 visit(child, distinct(f"{row}/{child.name}" if row else child.name))
 

@@ -1,11 +1,15 @@
 """Each private attribute in kerasdebug/internals still exists, and means what we take it to."""
 
+import threading
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
 from kerasdebug.internals import keras as private
+from kerasdebug.internals import python
+from tests.support import run_python
 
 pytestmark = pytest.mark.every_backend
 X = np.ones((2, 3), "float32")
@@ -45,6 +49,44 @@ def test_a_layer_knows_its_sublayers_its_own_weights_and_what_is_handed_down():
     assert len(vars(block)[private.LAYER_LOSSES]) == 1
     assert private.autocasts(block.inner.kernel)
     assert not private.autocasts(block.gain)
+
+
+def test_a_frozen_layer_still_knows_its_sublayers_and_which_weights_it_made_trainable():
+    block = Block()
+    block.trainable = False
+    assert private.sublayers(block) == [block.inner]
+    assert [*map(id, private.created_as_trainable(block))] == [id(block.gain)]
+
+
+@pytest.mark.parametrize("hook", ["on_train_begin", "on_train_batch_begin"])
+def test_a_callback_finds_its_list_and_whether_fit_is_still_running(hook):
+    seen, thread = [], threading.get_ident()
+
+    def look(*args, **kwargs):
+        callbacks, fit = private.running_callback_list(hook)
+        seen.append((callbacks.callbacks, fit, python.is_running(fit, thread)))
+
+    callback = keras.callbacks.LambdaCallback(**{hook: look})
+    compiled().fit(X, X, verbose=0, callbacks=[callback])
+    [(callbacks, fit, was_running)] = seen
+    assert callback in callbacks
+    assert (fit.f_code.co_name, was_running, python.is_running(fit, thread)) == ("fit", True, False)
+    assert private.running_callback_list(hook) is None
+
+
+def test_a_thread_pool_still_works_in_our_exit_function():
+    script = """
+        from kerasdebug.internals.python import before_thread_pools_stop
+
+        def use_a_pool():
+            from concurrent.futures import ThreadPoolExecutor
+
+            print(ThreadPoolExecutor().submit(abs, -7).result())
+
+        before_thread_pools_stop(use_a_pool)
+        import concurrent.futures.thread
+    """
+    assert run_python(script).stdout == "7\n"
 
 
 def test_policies_and_dtypes_are_read_from_the_named_attributes():
@@ -109,6 +151,49 @@ def test_a_model_remembers_its_strategy():
     with tf.distribute.OneDeviceStrategy("cpu").scope():
         assert private.has_strategy(compiled())
     assert not private.has_strategy(compiled())
+
+
+@only_on("tensorflow")
+def test_a_strategys_scope_can_be_left_for_a_while():
+    import tensorflow as tf
+
+    from kerasdebug.internals.tensorflow import outside_strategy_scope
+
+    with tf.distribute.MirroredStrategy(["cpu:0"]).scope():
+        with outside_strategy_scope():
+            assert not tf.distribute.has_strategy()
+            assert not isinstance(tf.Variable(1.0), tf.distribute.DistributedValues)
+        assert isinstance(tf.Variable(1.0), tf.distribute.DistributedValues)
+
+
+@only_on("tensorflow")
+def test_the_workers_shared_store_is_there_but_needs_a_cluster():
+    """tests/distributed uses it in a real cluster."""
+    import tensorflow as tf
+
+    from kerasdebug.internals.tensorflow import set_shared_key, wait_for_shared_key
+
+    for use, argument in ((set_shared_key, "value"), (wait_for_shared_key, 0.1)):
+        with pytest.raises(tf.errors.OpError, match=r"(?i)coordination"):
+            use("key", argument)
+
+
+@only_on("tensorflow")
+def test_a_hook_can_tell_a_workers_session_from_the_chiefs():
+    import tensorflow as tf
+
+    from kerasdebug.internals.tensorflow import is_worker_session
+
+    train, seen = tf.compat.v1.train, []
+
+    class Hook(train.SessionRunHook):
+        def begin(self):
+            seen.append(is_worker_session())
+
+    for creator in (train.ChiefSessionCreator, train.WorkerSessionCreator):
+        with tf.Graph().as_default():
+            train.MonitoredSession(creator(), hooks=[Hook()]).close()
+    assert seen == [False, True]
 
 
 @only_on("tensorflow")

@@ -9,21 +9,13 @@ import keras
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# Remove a file from here when its uses have moved to kerasdebug/internals.
-STILL_TO_MOVE = {
-    "kerasdebug/callbacks/fit_exit.py",
-    "kerasdebug/distributed/collectives.py",
-    "kerasdebug/distributed/jax.py",
-    "kerasdebug/distributed/tensorflow.py",
-    "kerasdebug/events/remote/spool.py",
-    "kerasdebug/nans/replay.py",
-    "kerasdebug/summaries/models.py",
-}
 # Python documents these, in spite of the underscore: named tuples, and os._exit.
 DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_exit"}
 # Public settings end in these, as `kernel_initializer` does.
 ENDINGS_OF_SETTINGS = {"_initializer", "_regularizer", "_constraint"}
 PRIVATE_NAME = re.compile(r"_[a-zA-Z]\w*")
+# Code that walks up the stack depends on other libraries' local variables.
+STACK_WALKS = {"currentframe", "walk_stack", "f_back", "f_locals"}
 PRIVATE_MODULE = re.compile(r"(tensorflow\.python|keras\.src|(?!kerasdebug)[\w.]+\._[a-z])")
 
 
@@ -57,7 +49,7 @@ def private_uses(source):
             start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             modules |= {start + alias.name for alias in node.names}
     attributes = filter(PRIVATE_NAME.fullmatch, used - defined)
-    return sorted([*attributes, *filter(PRIVATE_MODULE.match, modules)])
+    return sorted([*attributes, *(used & STACK_WALKS), *filter(PRIVATE_MODULE.match, modules)])
 
 
 @pytest.mark.parametrize(
@@ -68,6 +60,7 @@ def private_uses(source):
         "borrow([(layer, {'_dtype_policy': policy})])",
         "from tensorflow.python.eager import context",
         "import jax._src.core",
+        "inspect.currentframe()",
     ],
 )
 def test_a_private_use_is_found(source):
@@ -81,5 +74,4 @@ def test_private_attributes_are_used_in_internals_alone():
         for path in paths
         if path.parent.name != "internals" and (uses := private_uses(path.read_text("utf-8")))
     }
-    assert not {path: uses for path, uses in found.items() if path not in STILL_TO_MOVE}
-    assert not STILL_TO_MOVE - found.keys(), "These have moved: take them off the list."
+    assert found == {}

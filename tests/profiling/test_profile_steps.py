@@ -215,9 +215,24 @@ def test_an_exception_leaves_the_profiler_off_and_keeps_the_trace(hook, tmp_path
     with pytest.raises(KeyboardInterrupt):
         fit(small(), tmp_path, (2, 99), Interrupts(), validation_data=(X, Y))
     if hook == "on_test_begin":
-        for thread in threading.enumerate():
-            if thread.name == "kerasdebug-profile":
-                thread.join(600)
+        wait_until_the_exit_is_noticed()
+    assert len(traces(tmp_path)) == 1
+    assert_profiler_is_off(tmp_path)
+
+
+def wait_until_the_exit_is_noticed():
+    for thread in threading.enumerate():
+        if thread.name == "kerasdebug-profile":
+            thread.join(600)
+
+
+@profiled
+def test_an_error_in_fits_own_code_leaves_the_profiler_off_while_its_traceback_lives(tmp_path):
+    """No code of ours is on the stack, and a notebook keeps the traceback as `raised` does."""
+    with pytest.raises(ValueError, match="cardinality") as raised:
+        fit(small(), tmp_path, (2, 99), validation_data=(X, Y[:5]))
+    assert not any(entry.path.match("kerasdebug/callbacks/*") for entry in raised.traceback)
+    wait_until_the_exit_is_noticed()
     assert len(traces(tmp_path)) == 1
     assert_profiler_is_off(tmp_path)
 

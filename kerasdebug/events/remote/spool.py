@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import importlib
 import itertools
 import math
 import os
@@ -21,6 +20,7 @@ from kerasdebug.events.background import THREAD_NAME
 from kerasdebug.events.remote.backlog import Backlog
 from kerasdebug.events.remote.store import Store, is_refusal
 from kerasdebug.events.remote.uploads import MARKER, RemoteFolder, RemoteRoot
+from kerasdebug.internals.python import before_thread_pools_stop
 
 # An object can only be replaced whole, so an event file that is this large or this old is ended.
 FILE_BYTES = 4 * 2**20
@@ -183,10 +183,8 @@ def _wait_secs() -> float:
 def _register_exit() -> None:
     atexit.register(_close_all)
     # Drivers look up host names in a thread pool, and pools are shut down before `atexit` runs.
-    # So this goes on the list that they use, and behind them, since it is run backwards.
-    importlib.import_module("concurrent.futures.thread")
     with contextlib.suppress(RuntimeError):  # The main thread has ended already.
-        getattr(threading, "_register_atexit", atexit.register)(_finish_all)
+        before_thread_pools_stop(_finish_all)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_spools.clear)  # They are the parent's to upload.
 
