@@ -26,7 +26,7 @@ from benchmarks.cases import CASES
 from benchmarks.confirm import is_confirmed
 from benchmarks.models import HEALTHY
 from kerasdebug.checker import checker
-from kerasdebug.checker.backward.row import RowGradients
+from kerasdebug.diff.judging import gradient_causes
 
 IN_PROCESS = ["graph", "xla", "float64", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16"]
 RUNTIMES = ["litert", "litert:float16", "litert:dynamic", "litert:int8", "onnx"]
@@ -88,14 +88,14 @@ def run_cases() -> None:
 
 def check_healthy(model: Any, x: Any, target: str) -> dict[str, Any]:
     """Runtimes are checked in inference mode, and the rest in training mode with gradients."""
-    upstream, evidence = {}, RowGradients.evidence
+    upstream, explain = {}, gradient_causes.explain
 
-    def spy(row: Any, *rest: Any) -> Any:
-        upstream[row._name] = next(iter(row._seeds.values()))
-        return evidence(row, *rest)
+    def spy(evidence: Any, *rest: Any) -> Any:
+        upstream[evidence.row.forward.name] = next(iter(evidence.upstream.values()))
+        return explain(evidence, *rest)
 
     try:
-        with mock.patch.object(RowGradients, "evidence", spy):
+        with mock.patch.object(gradient_causes, "explain", spy):
             training = target not in RUNTIMES
             report, flagged = compare_beside_allclose(model, x, target, training=training)
     except kd.UsageError as error:

@@ -1,8 +1,8 @@
 """The reference's pass and the target's own pass, and how their tensors pair up."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -10,57 +10,106 @@ from kerasdebug.arrays import Array
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
-from kerasdebug.checker.looks import count_nonfinite
 from kerasdebug.checker.memory import Memory
+from kerasdebug.checker.sides import Sides
 from kerasdebug.diff.judging import limits
 from kerasdebug.diff.judging.limits import NumberFormat
-from kerasdebug.targets.protocol import Target
+from kerasdebug.diff.judging.questions import RerunFailed
+from kerasdebug.diff.measure import count_nonfinite
+from kerasdebug.errors import brief
+from kerasdebug.targets.protocol import Target, ends_the_check
 
 
-@dataclass
+@contextlib.contextmanager
+def as_rerun() -> Iterator[None]:
+    """Turn what a run raises into `RerunFailed`, unless it says nothing about the layers."""
+    try:
+        yield
+    except Exception as error:
+        if ends_the_check(error):
+            raise
+        raise RerunFailed(brief(error)) from error
+
+
 class Passes:
     """Both sides of one check, where each target layer was fed the reference's inputs.
 
     Where the target takes no feeds, each reference layer was fed the target's inputs instead.
     A row answers for its outputs, and for the inputs that it computes for its sublayers.
+
+    Attributes:
+        backend: The running backend.
+        subject: The model, the batch and the weights.
+        reference: The side that is taken to be right.
+        target: The side that is checked.
+        probe: The reference's model in eager float32, on which rounding is studied.
+        plain: The reference's pass with nothing fed to it.
+        memory: Keeps the passes within the check's budget.
     """
 
-    backend: Backend
-    subject: Subject
-    reference: Target
-    target: Target
-    expected: Trace
-    memory: Memory
-    _formats: dict[str, NumberFormat] = field(default_factory=dict)
-    _plain: Trace | None = None
-
-    @staticmethod
-    def of(
-        backend: Backend,
-        subject: Subject,
-        reference: Target,
-        target: Target,
-        plain: Trace,
-        memory: Memory,
-    ) -> "Passes":
-        """Start from the reference's pass with nothing fed to it."""
-        passes = Passes(backend, subject, reference, target, plain, memory, _plain=plain)
-        if not target.takes_feeds:
-            passes.expected = passes.run(reference, Plan(None, passes.handed_on))
-        return passes
+    def __init__(
+        self, backend: Backend, subject: Subject, sides: Sides, plain: Trace, memory: Memory
+    ) -> None:
+        self.backend, self.subject, self.plain, self.memory = backend, subject, plain, memory
+        self.reference, self.target, self.probe = sides.reference, sides.target, sides.probe
+        self._formats: dict[str, NumberFormat] = {}
 
     def run(self, side: Target, plan: Plan) -> Trace:
-        """A whole pass whose tensors count against the check's memory."""
+        """Return a whole pass, whose tensors count against the check's memory."""
         return self.memory.run(side, self.subject, plan)
 
-    @property
-    def plain(self) -> Trace:
-        """The reference's pass with nothing fed to it."""
-        return self._plain or self.expected
+    @functools.cached_property
+    def expected(self) -> Trace:
+        """The reference's pass, with each layer given the same inputs as in `own`."""
+        if self.target.takes_feeds:
+            return self.plain
+        return self.run(self.reference, Plan(None, self.handed_on))
 
     @functools.cached_property
     def own(self) -> Trace:
+        """The target's pass, which shows each layer's own error."""
         return self.run(self.target, self.own_plan if self.target.takes_feeds else Plan())
+
+    def in_float32(self) -> "Passes | None":
+        """Return the same check without 16-bit layers, or None if both sides would be the same.
+
+        Raises:
+            RerunFailed: The model doesn't run that way.
+        """
+        if isinstance(self._in_float32, str):
+            raise RerunFailed(self._in_float32)
+        return self._in_float32
+
+    @functools.cached_property
+    def _in_float32(self) -> "Passes | str | None":
+        sides = Sides(self.reference.in_float32(), self.target.in_float32(), self.probe)
+        try:
+            with as_rerun():
+                if sides.target.side == sides.reference.side:
+                    return None
+                is_same = sides.reference is self.reference
+                plain = self.plain if is_same else self.run(sides.reference, Plan())
+                wide = Passes(self.backend, self.subject, sides, plain, self.memory)
+                _ = wide.own, wide.expected  # Both run now, so that a failure is caught here.
+                return wide
+        except RerunFailed as error:
+            return str(error)
+
+    @functools.cached_property
+    def output_slots(self) -> list[Slot]:
+        """The model's outputs."""
+        return [
+            s for entry in self.subject.entries for s in self.plain.calls[entry.name].slots("out")
+        ]
+
+    @functools.cached_property
+    def fused_layers(self) -> dict[str, list[str]]:
+        """For each row that ends a fused group on the target, the group's other rows."""
+        groups: dict[str, list[str]] = {}
+        for name, call in self.own.calls.items():
+            if call.fused_into is not None:
+                groups.setdefault(call.fused_into, []).append(name)
+        return groups
 
     @functools.cached_property
     def handed_on(self) -> Mapping[Slot, Tensor]:
@@ -77,6 +126,7 @@ class Passes:
 
     @functools.cached_property
     def own_plan(self) -> Plan:
+        """Records what each row answers for, and feeds it the reference's inputs."""
         calls, values = self.expected.calls, self.expected.values
         watched = frozenset(slot for call in calls.values() for slot in _answers_for(call, calls))
         # A graph's outputs are its sublayers', and are only needed should it raise.
@@ -85,7 +135,8 @@ class Passes:
         return Plan(watched, self.with_masks_and_draws(feeds), calls)
 
     def with_masks_and_draws(self, feeds: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
-        values = self.expected.values
+        """Return these feeds, with their masks and all of the reference's random draws."""
+        values = self.plain.values
         masks = {slot.mask: values[slot.mask] for slot in feeds if slot.mask in values}
         return {**feeds, **masks, **self._draws}
 
@@ -95,14 +146,14 @@ class Passes:
 
     @functools.cached_property
     def nan_weight(self) -> str | None:
-        """Once training has spoilt one, how each side hands NaN on is an effect, and no cause."""
+        """The first trainable weight that holds NaN, if there is one."""
         variables, weights = self.subject.variables.values(), self.subject.weights
         trainable = (v for v in variables if v.trainable and "float" in v.dtype)
         spoilt = (v for v in trainable if np.isnan(self.backend.to_numpy(weights[id(v)])).any())
         return next((str(v.path) for v in spoilt), None)
 
     def compared(self, name: str) -> list[Slot]:
-        """The slots that a row answers for, as far as the target recorded them."""
+        """Return the slots that a row answers for, as far as the target recorded them."""
         calls = self.expected.calls
         slots = [slot for slot in _answers_for(calls[name], calls) if slot in self.own.values]
         recorded = (self.expected.values, self.own.values)
@@ -112,19 +163,20 @@ class Passes:
         losses = [s for s in slots if s.role == "loss" and any(map(count_nonfinite, self.pair(s)))]
         return [*tensors, *masks, *losses]
 
+    def expected_array(self, slot: Slot) -> Array:
+        """Return the reference's values."""
+        return self.backend.to_numpy(self.expected.values[slot])
+
     def pair(self, slot: Slot) -> tuple[Array, Array]:
-        """The reference's and the target's values. A missing mask masks nothing."""
-        sides = [trace.values.get(slot) for trace in (self.expected, self.own)]
-        ours, theirs = (None if side is None else self.backend.to_numpy(side) for side in sides)
-        if ours is None or theirs is None:
-            present = theirs if ours is None else ours
-            assert present is not None
-            unmasked = np.ones_like(present)
-            return (unmasked, present) if ours is None else (present, unmasked)
-        return ours, theirs
+        """Return the reference's and the target's values. A missing mask masks nothing."""
+        self.memory.trim()
+        recorded = [trace.values.get(slot) for trace in (self.expected, self.own)]
+        arrays = [self.backend.to_numpy(side) for side in recorded if side is not None]
+        reference = np.ones_like(arrays[0]) if recorded[0] is None else arrays[0]
+        return reference, np.ones_like(arrays[0]) if recorded[1] is None else arrays[-1]
 
     def number_format(self, name: str) -> NumberFormat:
-        """The coarser side's real compute type for a row."""
+        """Return the format that the coarser side really computes a row in."""
         if name not in self._formats:
             self._formats[name] = self._find_format(name)
         return self._formats[name]
@@ -141,12 +193,12 @@ class Passes:
             dtypes += [side.float32_format if dtype == "float32" else dtype for dtype in found]
         return limits.coarsest(dtypes)
 
-    def gives_probabilities(self, name: str) -> bool:
-        operation = self.expected.calls[name].operation
-        activation = getattr(operation, "activation", type(operation))
-        return getattr(activation, "__name__", "").lower() in ("sigmoid", "softmax")
+    def label(self, name: str) -> str:
+        """Return a row's name for a message. The model's own row goes by the model's name."""
+        return name or self.subject.model.name
 
     def channel_axis(self, slot: Slot, rank: int) -> int:
+        """Return the axis that holds the channels of a slot with this many axes."""
         layout = getattr(self.expected.calls[slot.row].operation, "data_format", None)
         return 1 if layout == "channels_first" and rank > 2 else -1
 

@@ -1,13 +1,14 @@
 """Runs one row again by itself, on inputs and weights that are rounded or jittered."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.passes import Passes
-from kerasdebug.diff.rounding import rounded
+from kerasdebug.diff.measure import count_nonfinite
+from kerasdebug.diff.rounding import Change, rounded
 from kerasdebug.internals.keras import autocasts
 from kerasdebug.targets.protocol import Target
 
@@ -19,20 +20,31 @@ class Operands:
     tensors: Mapping[Slot, Array]
     weights: Mapping[int, Array]
 
-    def changed(self, change: Callable[[Array], Array]) -> "Operands":
+    @property
+    def has_nonfinite(self) -> bool:
+        """Whether any of them holds NaN or Inf."""
+        return any(map(count_nonfinite, (*self.tensors.values(), *self.weights.values())))
+
+    def changed(self, change: Change) -> "Operands":
+        """Return them with a change applied to each."""
         return Operands(
             {slot: change(value) for slot, value in self.tensors.items()},
             {key: change(value) for key, value in self.weights.items()},
         )
 
     def is_same(self, other: "Operands") -> bool:
+        """Return whether both hold the very same arrays."""
         return all(value is other.tensors[slot] for slot, value in self.tensors.items()) and all(
             value is other.weights[key] for key, value in self.weights.items()
         )
 
 
-class Replay:
-    """One row, with its sublayers held to the reference's outputs."""
+class LayerReplay:
+    """One row, with its sublayers held to the reference's outputs.
+
+    Attributes:
+        exact: Its operands on the reference.
+    """
 
     def __init__(self, passes: Passes, name: str) -> None:
         self._passes = passes
@@ -52,7 +64,7 @@ class Replay:
         )
 
     def as_rounded_in(self, trace: Trace) -> Operands:
-        """The operands as that pass's layer got them."""
+        """Return the operands as that pass's layer got them."""
         compute_dtype = trace.calls[self._call.name].compute_dtype
         return Operands(
             {
@@ -65,12 +77,14 @@ class Replay:
             },
         )
 
-    def run(self, place: Target, operands: Operands, slots: list[Slot]) -> dict[Slot, Array]:
+    def run(self, place: Target, operands: Operands, slots: Sequence[Slot]) -> dict[Slot, Array]:
+        """Return these slots' values from a run of the row on these operands."""
         trace = place.run(*self.request(operands, slots))
         to_numpy = self._passes.backend.to_numpy
         return {slot: to_numpy(trace.values[slot]) for slot in slots if slot in trace.values}
 
-    def request(self, operands: Operands, slots: list[Slot]) -> tuple[Subject, Plan]:
+    def request(self, operands: Operands, slots: Sequence[Slot]) -> tuple[Subject, Plan]:
+        """Return the arguments of `Target.run` for such a run."""
         passes, name = self._passes, self._call.name
         expected = passes.expected.values
         tensors: dict[Slot, Tensor] = {
@@ -85,7 +99,7 @@ class Replay:
 
 
 def route(passes: Passes, trace: Trace, slot: Slot) -> list[tuple[str | None, str | None]]:
-    """The dtypes that a value passes through in `trace` on its way to `slot`, the last one first.
+    """Return the dtypes that a value has in `trace` on its way to `slot`, the last one first.
 
     Each comes with the name of the row that made the value in it, or None for a cast on the way.
     The way is read from the reference, where no cast hides that two tensors are one.

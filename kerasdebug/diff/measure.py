@@ -1,14 +1,13 @@
 """Measures the difference between two tensors against what rounding allows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff.judging import limits
-from kerasdebug.diff.judging.limits import NumberFormat
+from kerasdebug.diff.judging.limits import Limits, NumberFormat
 
 # Elements per block: the block and its temporaries stay in the processor's cache.
 _BLOCK = 1 << 16
@@ -16,6 +15,7 @@ _BLOCK = 1 << 16
 _SAFE_RMS = (1e-12, 1e15)
 _HEALTHY_POOL = 4
 _FAULTY_POOL = 64
+DEFAULT_LIMITS = Limits()
 
 
 @dataclass(frozen=True)
@@ -48,25 +48,29 @@ class Measurement:
         """Whether a channel or an element is off, in a tensor that passes as a whole."""
         return self.ratio > 1 >= max(self.rms_ratio, self.scale_ratio)
 
+    def against(self, limit: float) -> "Measurement":
+        """Return the same error, held to another limit for the whole difference."""
+        return replace(self, limit=limit, rms_ratio=_quotient(self.error, limit))
+
 
 def measure(
     reference: Array,
     target: Array,
     number_format: NumberFormat,
+    limits: Limits = DEFAULT_LIMITS,
     *,
     noise: Array | None = None,
     channel_axis: int = -1,
-    tolerance: float = 1.0,
 ) -> Measurement:
-    """Apply the four tests. Anything but floats must be equal.
+    """Return the results of the four tests. Anything but floats must be equal.
 
     Args:
         reference: The reference's values.
         target: The target's values.
         number_format: The coarser side's.
+        limits: Those of the four tests.
         noise: How far each element moves through rounding alone, where that was measured.
         channel_axis: The axis of the worst-channel test.
-        tolerance: Multiplies every limit.
     """
     if reference.shape != target.shape:
         return _unequal(reference.size, math.inf, math.nan)
@@ -78,45 +82,45 @@ def measure(
         largest = float(np.max(absolute_difference(reference, target)))
         return _unequal(reference.size, relative_error(reference, target), largest)
 
-    ours, theirs = _matrix(reference, channel_axis), _matrix(target, channel_axis)
+    expected, actual = _matrix(reference, channel_axis), _matrix(target, channel_axis)
     spread = None if noise is None else _matrix(noise, channel_axis)
     with np.errstate(all="ignore"):
-        result = _measure_finite(ours, theirs, spread, number_format, tolerance)
+        result = _measure_finite(expected, actual, spread, number_format, limits)
         low, high = _SAFE_RMS
         if low < result.reference_rms < high and math.isfinite(result.error):
             return result
-        ours, theirs, mismatches = _finite_part(ours, theirs)
-        result = _measure_finite(ours, theirs, spread, number_format, tolerance)
+        expected, actual, mismatches = _finite_part(expected, actual)
+        result = _measure_finite(expected, actual, spread, number_format, limits)
     if mismatches:
         return replace(result, nonfinite=mismatches, error=math.inf, rms_ratio=math.inf)
     return replace(result, is_void=result.reference_rms == 0 and not np.isfinite(reference).any())
 
 
 def measure_gradient(
-    reference: Array, target: Array, fmt: NumberFormat, tolerance: float = 1.0
+    reference: Array, target: Array, fmt: NumberFormat, limits: Limits
 ) -> Measurement:
-    """Apply the two tests that gradients get: of the whole difference, and of the scale."""
+    """Return the results of a gradient's two tests: of the whole difference, and of the scale."""
     if reference.size == 0:
         return Measurement(0)
-    ours, theirs = _matrix(reference, -1).reshape(-1, 1), _matrix(target, -1).reshape(-1, 1)
+    expected, actual = _matrix(reference, -1).reshape(-1, 1), _matrix(target, -1).reshape(-1, 1)
     mismatches = 0
     with np.errstate(all="ignore"):
-        size, error, product, peaks = _gradient_sums(ours, theirs)
+        size, error, product, peaks = _gradient_sums(expected, actual)
         low, high = _SAFE_RMS
-        if not (low**2 * len(ours) < size < high**2 * len(ours) and math.isfinite(error)):
-            ours, theirs, mismatches = _finite_part(ours, theirs)
-            size, error, product, peaks = _gradient_sums(ours, theirs)
-    rms = math.sqrt(size / len(ours))
-    allowance = tolerance * (fmt.step * rms + fmt.floor)
-    limit = limits.GRADIENT_RMS_LIMIT * allowance
-    error = math.inf if mismatches else math.sqrt(error / len(ours))
+        if not (low**2 * len(expected) < size < high**2 * len(expected) and math.isfinite(error)):
+            expected, actual, mismatches = _finite_part(expected, actual)
+            size, error, product, peaks = _gradient_sums(expected, actual)
+    rms = math.sqrt(size / len(expected))
+    allowance = fmt.step * rms + fmt.floor
+    limit = limits.gradient_rms * allowance
+    error = math.inf if mismatches else math.sqrt(error / len(expected))
     return Measurement(
         size=reference.size,
         reference_rms=rms,
         error=_quotient(error, rms),
         limit=limit / rms if rms else 0.0,
         rms_ratio=error / limit,
-        scale_ratio=abs(product) / len(ours) / rms / allowance / limits.SCALE_LIMIT if rms else 0.0,
+        scale_ratio=abs(product) / len(expected) / rms / allowance / limits.scale if rms else 0.0,
         max_abs_error=max(peaks),
         nonfinite=mismatches,
         is_void=rms == 0 and not np.isfinite(reference).any(),
@@ -124,37 +128,68 @@ def measure_gradient(
     )
 
 
+def measure_flips(reference: Array, target: Array, limit: float) -> Measurement:
+    """Return the share of integers or booleans that differ, as an error with this limit."""
+    return Measurement(reference.size, error=float(np.mean(reference != target))).against(limit)
+
+
 def _gradient_sums(reference: Array, target: Array) -> tuple[float, float, float, list[float]]:
     size = error = product = 0.0
     peaks = [0.0] * min(len(reference), _HEALTHY_POOL)
     for quarter, block in _blocks(len(reference), 1, len(peaks)):
-        ours = reference[block]
-        difference = target[block] - ours
-        size += float(np.vdot(ours, ours))
+        expected = reference[block]
+        difference = target[block] - expected
+        size += float(np.vdot(expected, expected))
         error += float(np.vdot(difference, difference))
-        product += float(np.vdot(difference, ours))
+        product += float(np.vdot(difference, expected))
         peaks[quarter] = max(peaks[quarter], float(difference.max()), -float(difference.min()))
     return size, error, product, peaks
 
 
 def relative_error(reference: Array, target: Array) -> float:
-    """Relative L2 error. Matching NaN and Inf are left out, and any others make it infinite."""
+    """Return the relative L2 error. Matching NaN and Inf are left out; others make it infinite."""
     if reference.shape != target.shape:
         return math.inf
     if reference.dtype.kind in "OSU":
         return float(np.mean(reference != target)) if reference.size else 0.0
-    ours, theirs = _matrix(reference, -1).reshape(-1, 1), _matrix(target, -1).reshape(-1, 1)
+    expected, actual = _matrix(reference, -1).reshape(-1, 1), _matrix(target, -1).reshape(-1, 1)
     with np.errstate(all="ignore"):
-        size, error = _sums_of_squares(ours, theirs)
+        size, error = _sums_of_squares(expected, actual)
         low, high = _SAFE_RMS
-        if not (low**2 * len(ours) < size < high**2 * len(ours) and math.isfinite(error)):
-            ours, theirs, mismatches = _finite_part(ours, theirs)
-            size, error = (0.0, math.inf) if mismatches else _sums_of_squares(ours, theirs)
+        if not (low**2 * len(expected) < size < high**2 * len(expected) and math.isfinite(error)):
+            expected, actual, mismatches = _finite_part(expected, actual)
+            size, error = (0.0, math.inf) if mismatches else _sums_of_squares(expected, actual)
     return math.sqrt(_quotient(error, size))
 
 
+def count_nonfinite(values: Array) -> int:
+    """Return how many values are NaN or Inf."""
+    return int(np.count_nonzero(~np.isfinite(values))) if values.dtype.kind in "fc" else 0
+
+
+def largest_finite(arrays: Iterable[Array]) -> float:
+    """Return the largest finite magnitude among the floats."""
+    floats = (x for x in arrays if x.dtype.kind == "f")
+    return max(
+        (float(np.max(np.abs(x), where=np.isfinite(x), initial=0)) for x in floats), default=0
+    )
+
+
+def largest_of(arrays: Iterable[Array]) -> float:
+    """Return the largest magnitude, or NaN if a value is NaN."""
+    ends = [end for values in arrays if values.size for end in (values.max(), -values.min())]
+    return float(np.max(ends, initial=0))
+
+
+def rms_of(values: Array) -> float:
+    """Return the root mean square, with NaN and Inf counted as zeros."""
+    with np.errstate(all="ignore"):
+        squares = np.square(values, dtype=np.float64)
+    return math.sqrt(np.sum(squares, where=np.isfinite(squares)) / max(values.size, 1))
+
+
 def absolute_difference(reference: Array, target: Array) -> Array:
-    """|target − reference|: 0 where NaN or Inf match, and Inf where they don't."""
+    """Return |target − reference|: 0 where NaN or Inf match, and Inf where they don't."""
     if reference.dtype.kind in "OSU":
         return np.asarray(reference != target, np.float32)
     common = np.result_type(reference, target, np.float32)
@@ -167,7 +202,7 @@ def absolute_difference(reference: Array, target: Array) -> Array:
 
 
 def pooled_difference(reference: Array, target: Array, channel_axis: int) -> Array:
-    """Max-pool the difference into a picture of (examples and positions) × channels."""
+    """Return the difference, max-pooled into a picture of (examples and positions) × channels."""
     if reference.shape != target.shape or reference.size == 0:
         return np.zeros((0, 0), np.float32)
     picture = _matrix(absolute_difference(reference, target), channel_axis)
@@ -179,7 +214,7 @@ def pooled_difference(reference: Array, target: Array, channel_axis: int) -> Arr
 
 
 def _measure_finite(
-    reference: Array, target: Array, noise: Array | None, fmt: NumberFormat, tolerance: float
+    reference: Array, target: Array, noise: Array | None, fmt: NumberFormat, limits: Limits
 ) -> Measurement:
     rows, channels = reference.shape
     reference_squares = _channel_squares(reference)
@@ -193,16 +228,16 @@ def _measure_finite(
     squares, product, worst = np.zeros(channels), 0.0, 0.0
     peaks = [0.0] * min(rows, _HEALTHY_POOL)
     for quarter, block in _blocks(rows, channels, len(peaks)):
-        ours = reference[block]
-        difference = target[block] - ours
-        product += float(np.vdot(difference, ours))
+        expected = reference[block]
+        difference = target[block] - expected
+        product += float(np.vdot(difference, expected))
         np.abs(difference, out=difference)
         peak = float(difference.max())
         if peak == 0:
             continue
         peaks[quarter] = max(peaks[quarter], peak)
         squares += np.einsum("ij,ij->j", difference, difference)
-        allowed = np.abs(ours)
+        allowed = np.abs(expected)
         np.maximum(allowed, least_size, out=allowed)
         if noise is None:
             allowed += least_noise[0]
@@ -213,19 +248,19 @@ def _measure_finite(
 
     error_rms = math.sqrt(squares.sum() / reference.size)
     noise_rms = math.sqrt(float(np.mean(channel_noise**2)))
-    allowance = tolerance * (fmt.step * rms + fmt.floor + noise_rms)
-    channel_allowance = tolerance * (fmt.step * channel_size + fmt.floor + channel_noise)
+    allowance = fmt.step * rms + fmt.floor + noise_rms
+    channel_allowance = fmt.step * channel_size + fmt.floor + channel_noise
     scale = abs(product) / reference.size / rms if rms else 0.0
     worst_channel = float(np.max(np.sqrt(squares / rows) / channel_allowance))
     return Measurement(
         size=reference.size,
         reference_rms=rms,
         error=_quotient(error_rms, rms),
-        limit=limits.RMS_LIMIT * allowance / rms if rms else 0.0,
-        rms_ratio=error_rms / allowance / limits.RMS_LIMIT,
-        scale_ratio=scale / allowance / limits.SCALE_LIMIT,
-        channel_ratio=worst_channel / limits.CHANNEL_LIMIT,
-        element_ratio=worst / tolerance / limits.ELEMENT_LIMIT,
+        limit=limits.rms * allowance / rms if rms else 0.0,
+        rms_ratio=error_rms / allowance / limits.rms,
+        scale_ratio=scale / allowance / limits.scale,
+        channel_ratio=worst_channel / limits.channel,
+        element_ratio=worst / limits.element,
         max_abs_error=max(peaks),
         peaks=tuple(peaks),
     )
@@ -272,8 +307,10 @@ def _finite_part(reference: Array, target: Array) -> tuple[Array, Array, int]:
     """Widen to float64, zero what is not finite on both sides, and count where that differs."""
     finite = np.isfinite(reference) & np.isfinite(target)
     mismatches = int(np.count_nonzero(~finite & ~_same(reference, target)))
-    ours, theirs = (np.where(finite, side, 0).astype(np.float64) for side in (reference, target))
-    return ours, theirs, mismatches
+    expected, actual = (
+        np.where(finite, side, 0).astype(np.float64) for side in (reference, target)
+    )
+    return expected, actual, mismatches
 
 
 def _same(reference: Array, target: Array) -> Array:

@@ -30,13 +30,9 @@ class Quantization:
     wiped_out: tuple[float, float] | None = None
 
     def number_format(self, gives_probabilities: bool = False) -> NumberFormat:
+        """Return the error that this rounding may add, as a number format."""
         base, growth = limits.QUANTIZED[self.name], math.sqrt(self.roundings)
         floor = base.floor + growth * self.step * limits.ROUNDING_IN_STEPS
         # A logit's absolute error is a probability's relative one.
         logits = self.inner_step * limits.ROUNDING_IN_STEPS if gives_probabilities else 0
         return NumberFormat(self.name, growth * base.step + logits, floor, base.largest)
-
-    @property
-    def lost_at(self) -> float:
-        """The relative error at which a tensor or a channel has lost its signal."""
-        return max(limits.LOST_SIGNAL, limits.CHANNEL_LIMIT * limits.QUANTIZED[self.name].step)

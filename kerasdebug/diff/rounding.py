@@ -1,12 +1,18 @@
 """Rounds and jitters values, to learn how much of a difference rounding explains."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff.judging.limits import FORMATS
+from kerasdebug.diff.judging.limits import FORMATS, UNTYING_NOISE
+from kerasdebug.diff.measure import rms_of
+
+Key = TypeVar("Key")
+Change = Callable[[Array], Array]
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _MIXER = 0xBF58476D1CE4E5B9
@@ -14,7 +20,7 @@ _RMS_OF_HALF_STEP = 3**-0.5  # Of an error that is spread evenly up to it.
 
 
 def rounded(values: Array, dtypes: Iterable[str | None]) -> Array:
-    """Pass floats through these dtypes and back. Gives `values` itself if none is narrower."""
+    """Return floats passed through these dtypes and back: `values` itself if none is narrower."""
     if values.dtype.kind != "f":
         return values
     result = values
@@ -27,12 +33,12 @@ def rounded(values: Array, dtypes: Iterable[str | None]) -> Array:
 
 
 def jitter_size(dtype: str) -> float:
-    """The relative size of one jitter in float32 or float64: their spacing at 1."""
-    return float(np.finfo(dtype).eps)
+    """Return the smallest jitter for a layer in this format: float32's or float64's spacing."""
+    return float(np.finfo("float64" if dtype == "float64" else "float32").eps)
 
 
 def jittered(values: Array, seed: int, size: float) -> Array:
-    """Multiply each float by 1 ± `size`.
+    """Return each float multiplied by 1 ± `size`.
 
     The sign is a hash of the value and whole numbers are left alone, so that ties, zeros and
     token ids survive.
@@ -56,8 +62,8 @@ def jittered(values: Array, seed: int, size: float) -> Array:
     return result
 
 
-def jittered_on_grid(values: Array, seed: int, size: float) -> Array:
-    """Likewise, but as a scale rounds a matrix: by the largest value in each row or column."""
+def jittered_by_scale(values: Array, seed: int, size: float) -> Array:
+    """Return a matrix jittered as quantizing rounds it: by each row's or column's largest value."""
     moved = jittered(values, seed, size)
     if values.ndim < 2 or values.dtype.kind != "f" or not values.size:
         return moved
@@ -69,3 +75,40 @@ def jittered_on_grid(values: Array, seed: int, size: float) -> Array:
         signs = np.nan_to_num(np.sign(moved - values))
     steps = largest.reshape(values.shape) * values.dtype.type(size * _RMS_OF_HALF_STEP)
     return np.asarray(values + signs * steps)
+
+
+def measure_sensitivity(
+    run: Callable[[Change], Mapping[Key, Array]],
+    unchanged: Mapping[Key, Array],
+    jitters: int,
+    size: float,
+    jitter: Callable[..., Array] = jittered,
+) -> dict[Key, Array]:
+    """Return how far each float result moves per unit of relative change in the operands.
+
+    Multiplied by a format's step, that is the noise which rounding to the format causes.
+
+    Args:
+        run: Applies a change to every operand, and returns the results.
+        unchanged: The results without a change.
+        jitters: How many runs to make.
+        size: The relative size of each change.
+        jitter: Makes the change.
+    """
+    squares = {key: np.zeros(x.shape) for key, x in unchanged.items() if x.dtype.kind in "fc"}
+    for seed in range(jitters):
+        moved = run(functools.partial(jitter, seed=seed, size=size))
+        for key, total in squares.items():
+            if key in moved and moved[key].shape == total.shape:
+                with np.errstate(invalid="ignore", over="ignore"):
+                    change = np.square(np.abs(moved[key] - unchanged[key]), dtype=np.float64)
+                total += np.where(np.isfinite(change), change, 0)
+    return {key: np.sqrt(total / jitters) / size for key, total in squares.items()}
+
+
+def untied(values: Array, seed: int) -> Array:
+    """Return floats that are each moved a little, so that no two are equal or at a kink."""
+    if values.dtype.kind != "f":
+        return values
+    noise = np.random.default_rng(seed).standard_normal(values.shape)
+    return np.asarray(values + UNTYING_NOISE * (rms_of(values) or 1.0) * noise, values.dtype)

@@ -2,26 +2,28 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from kerasdebug.arrays import Array
-from kerasdebug.checker import looks
-from kerasdebug.diff.judging import limits
-from kerasdebug.diff.judging.causes import unchecked
-from kerasdebug.diff.measure import measure, pooled_difference, relative_error
+from kerasdebug.diff.judging.forward import judge_rows
+from kerasdebug.diff.judging.limits import Limits, coarsest
+from kerasdebug.diff.judging.model_outputs import ModelOutputs, OutputJudge
+from kerasdebug.diff.judging.outcomes import Outcome
+from kerasdebug.diff.measure import relative_error
 from kerasdebug.diff.names import matches
-from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics
+from kerasdebug.diff.records import LayerDiff, LayerValues, Metrics
 from kerasdebug.diff.report import Report
+from kerasdebug.diff.rounding import Change
 from kerasdebug.errors import UsageError, nearest
 from kerasdebug.sessions import graphs, replay
 from kerasdebug.sessions.forward import HANDS_ON, Forward
 from kerasdebug.sessions.graphs import Op, Tensor
+from kerasdebug.sessions.own_pass import OwnPass
 from kerasdebug.sessions.places import REFERENCE, Place
 from kerasdebug.sessions.replay import Replay
-from kerasdebug.sessions.rows import Outcome, OwnPass, RowJudge, channel_axis
+from kerasdebug.sessions.rows import GraphPasses, GraphSides, OperationRow
 from kerasdebug.sessions.runs import Capture, Values
 from kerasdebug.text import count
 
@@ -41,7 +43,7 @@ class SessionChecker:
     def __init__(
         self, forward: Forward, place: Place, keep_float32: Sequence[str], tolerance: float
     ) -> None:
-        self._forward, self._place, self._tolerance = forward, place, tolerance
+        self._forward, self._place = forward, place
         self._rows = [op for op in forward.ops if self._is_row(op)]
         self._skipped = {op: cause for op in self._rows if (cause := self._why_not(op))}
         self._kept = _kept(self._rows, keep_float32)
@@ -54,7 +56,7 @@ class SessionChecker:
         self.capture = Capture(forward.run, [*self._watched, *forward.outputs])
 
         given = (x.dtype.name for x in self._results if x.dtype.is_floating)
-        own_precision = limits.coarsest(given).name
+        own_precision = coarsest(given).name
         detail = f"{count(len(self._kept), 'operation')} in float32" if self._kept else ""
         widest = "float64" if own_precision == "float64" else "float32"
         self.reference = replace(REFERENCE, precision=None).side(widest)
@@ -65,35 +67,50 @@ class SessionChecker:
                 "compare. Choose another device, execution or precision, such as target='xla'."
             )
         self._own = OwnPass(forward, place, self._target_dtype)
-        probe = OwnPass(forward, REFERENCE, self._reference_dtype)
-        self._judge = RowJudge(forward, self._own, probe, tolerance)
-        self._output_limits: dict[str, float] = {}
+        self._sides = GraphSides(
+            forward, self._own, OwnPass(forward, REFERENCE, self._reference_dtype)
+        )
+        self._limits = Limits.with_tolerance(tolerance)
+        self._outputs = OutputJudge(self._limits)
         self._has_run = False
 
     def check(self, sources: Values) -> Report:
+        """Return the report for one batch and one set of weights."""
         expected = self._expected.run(sources)
-        outcomes, actual = self._judge.judge(self._ops, expected)
-        outcomes |= {op: Outcome(unchecked(cause)) for op, cause in self._skipped.items()}
+        passes = GraphPasses(self._sides, self._ops, expected)
+        rows = [OperationRow(passes, op, self._skipped.get(op)) for op in self._rows]
+        outcomes = judge_rows(rows, self._limits)
         if not self._has_run:
             self._require_really_ran(outcomes)
             self._has_run = True
         carried = self._carried.run(expected | sources)
-        has_faults = any(outcome.judgement.verdict in FAULTS for outcome in outcomes.values())
-        output = self._judge_outputs(sources, expected, has_faults)
+        output = self._judge_outputs(sources, expected, carried, outcomes.values())
 
         def values(index: int) -> LayerValues | None:
-            op = self._rows[index]
-            if (name := outcomes[op].tensor) is None:
+            row = rows[index]
+            if (name := outcomes[row.name].key) is None:
                 return None
-            inputs = tuple(expected[x.name] for x in op.inputs)
-            axis = channel_axis(op, expected[name])
-            return LayerValues(expected[name], actual[name], inputs, None, axis)
+            pair = row.pair(name)
+            return LayerValues(
+                pair.reference, pair.target, (*row.inputs(),), None, pair.channel_axis
+            )
 
-        rows = [
-            self._row(index, outcomes[op], expected, carried, functools.partial(values, index))
-            for index, op in enumerate(self._rows)
-        ]
-        return Report(rows, self.reference, self.target, output, values)
+        def record(index: int, op: Op) -> LayerDiff:
+            name = outcomes[op.name].key
+            error = relative_error(expected[name], carried[name]) if name else math.nan
+            return LayerDiff(
+                index=index,
+                name=op.name,
+                kind=op.type,
+                parent=None,
+                forward=outcomes[op.name].metrics(error, rows[index].pair),
+                shape=np.shape(expected[name]) if name else (),
+                dtype=self._own.replay_of(op).dtypes[name] if name else "",
+                inputs=self._feeders[op],
+            )
+
+        layers = [record(index, op) for index, op in enumerate(self._rows)]
+        return Report(layers, self.reference, self.target, output, values)
 
     def _is_row(self, op: Op) -> bool:
         forward = self._forward
@@ -142,11 +159,11 @@ class SessionChecker:
         return replay.chained(REFERENCE, self.capture.ops, sources, wanted, self._reference_dtype)
 
     def _on_target(self, wanted: Iterable[Tensor]) -> Replay:
-        """Operations that raise are bridged with the reference's values."""
+        """Operations that raise are replaced by the reference's values."""
         raising = self._own.errors
-        bridges = [x for op in raising for x in self._forward.results(op)]
+        stand_ins = [x for op in raising for x in self._forward.results(op)]
         ops = [op for op in self.capture.ops if op not in raising]
-        sources = [*self.capture.sources, *bridges]
+        sources = [*self.capture.sources, *stand_ins]
         return replay.chained(self._place, ops, sources, wanted, self._target_dtype)
 
     @functools.cached_property
@@ -154,85 +171,46 @@ class SessionChecker:
         return self._on_target(self._results)
 
     @functools.cached_property
-    def _untouched(self) -> Replay:
+    def _unwatched(self) -> Replay:
         return self._on_target(self._forward.outputs)
 
     @functools.cached_property
-    def _shaken(self) -> Replay:
+    def _jittered(self) -> Replay:
         return self._on_reference(self._forward.outputs, self.capture.sources)
 
-    def _require_really_ran(self, outcomes: dict[Op, Outcome]) -> None:
+    def _require_really_ran(self, outcomes: dict[str, Outcome]) -> None:
         """A target whose device or dtype was ignored would show no difference."""
-        ran = [(op, name) for op in self._ops if (name := outcomes[op].tensor)]
+        ran = [(op, name) for op in self._ops if (name := outcomes[op.name].key)]
         if not ran:
-            causes = (f": {op.name}: {outcomes[op].judgement.cause}" for op in self._rows)
+            causes = (f": {op.name}: {outcomes[op.name].judgement.cause}" for op in self._rows)
             raise UsageError(f"No operation ran on {self.target}{next(causes, '.')}")
         dtype = self._place.dtype
         if dtype and not any(self._own.replay_of(op).dtypes[name] == dtype for op, name in ran):
             raise UsageError(f"The target didn't run in {dtype}: no operation gave that dtype.")
 
-    def _judge_outputs(self, sources: Values, expected: Values, has_faults: bool) -> Metrics:
+    def _judge_outputs(
+        self, sources: Values, expected: Values, carried: Values, rows: Collection[Outcome]
+    ) -> Metrics:
         run, outputs = self._forward.run, self._forward.outputs
         names = [x.name for x in outputs if not run.is_source(x) and x.op not in self._own.errors]
         if not names:
             return Metrics("unchecked", cause="they come from operations that are unchecked.")
-        actual = self._untouched.run(expected | sources)
+        reference = {name: expected[name] for name in names}
+
+        def rerun(change: Change | None) -> Values:
+            """Change the batch and the weights. Each operation's own float32 rounding follows."""
+            if change is None:
+                return reference
+            live = (x.name for x in self.capture.sources if self._forward.is_live(x))
+            return self._jittered.run(
+                sources | {x: change(replay.widened(sources[x])) for x in live}
+            )
+
         ran = (op for op in self._ops if op not in self._own.errors)
-        fmt = limits.coarsest(self._judge.number_format(op).name for op in ran)
-        measured = {
-            x: measure(expected[x], actual[x], fmt, tolerance=self._tolerance) for x in names
-        }
-        noisy = [x for x in names if 1 < measured[x].rms_ratio < math.inf]
-        known = self._output_limits
-        if any(x not in known or (measured[x].error > known[x] and not has_faults) for x in noisy):
-            self._measure_output_noise(sources, {x: expected[x] for x in names}, fmt)
-        for name in noisy:
-            ratio = measured[name].error / known[name] if known[name] else math.inf
-            measured[name] = replace(measured[name], limit=known[name], rms_ratio=ratio)
-        return looks.output_metrics(max(measured.values(), key=looks.output_severity), fmt)
-
-    def _measure_output_noise(
-        self, sources: Values, centre: Values, fmt: limits.NumberFormat
-    ) -> None:
-        """Jitter the batch and the weights. Each operation's own float32 rounding follows."""
-        live = {x.name for x in self.capture.sources if self._forward.is_live(x)}
-
-        def run(change: Callable[[Array], Array]) -> Values:
-            shaken = {name: change(replay.widened(sources[name])) for name in live}
-            return self._shaken.run(sources | shaken)
-
-        for name, noise in looks.measure_noise(run, centre, fmt, limits.OUTPUT_JITTERS).items():
-            same = centre[name]
-            found = measure(same, same, fmt, noise=noise, tolerance=self._tolerance)
-            self._output_limits[name] = found.limit
-
-    def _row(
-        self,
-        index: int,
-        outcome: Outcome,
-        expected: Values,
-        carried: Values,
-        values: Callable[[], LayerValues | None],
-    ) -> LayerDiff:
-        def picture() -> Array:
-            both = values()
-            assert both is not None
-            return pooled_difference(both.reference, both.target, both.channel_axis)
-
-        op, name = self._rows[index], outcome.tensor
-        error = relative_error(expected[name], carried[name]) if name else math.nan
-        return LayerDiff(
-            index=index,
-            name=op.name,
-            kind=op.type,
-            parent=None,
-            forward=looks.row_metrics(
-                outcome.judgement, outcome.first, outcome.final, error, picture
-            ),
-            shape=np.shape(expected[name]) if name else (),
-            dtype=self._own.replay_of(op).dtypes[name] if name else "",
-            inputs=self._feeders[op],
-        )
+        fmt = coarsest(self._sides.number_format(op).name for op in ran)
+        target = self._unwatched.run(expected | sources)
+        found = ModelOutputs(reference, target, fmt, (target | carried).__getitem__, rerun)
+        return self._outputs.judge(found, rows)
 
     @functools.cached_property
     def _feeders(self) -> dict[Op, tuple[str, ...]]:

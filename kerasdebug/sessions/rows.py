@@ -1,274 +1,179 @@
-"""Judges each operation: a first look at the own pass, and a second for the few that fail it."""
+"""Answers the judge's questions about the operations of a TensorFlow 1 graph.
+
+Building a replay is slow, so each rerun is made once, for all operations that fail the first look.
+"""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
-import tensorflow as tf
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from kerasdebug.arrays import Array
-from kerasdebug.checker import looks
-from kerasdebug.diff.judging import causes, limits
-from kerasdebug.diff.judging.causes import Evidence, Judgement, is_healthy, unchecked
-from kerasdebug.diff.judging.limits import NumberFormat
-from kerasdebug.diff.measure import Measurement, measure, relative_error
-from kerasdebug.diff.rounding import rounded
-from kerasdebug.errors import brief
+from kerasdebug.diff.judging.limits import NumberFormat, coarsest, jitters_for
+from kerasdebug.diff.judging.questions import Arrays, HalfValues, RerunFailed, Row, TensorPair
+from kerasdebug.diff.measure import count_nonfinite
+from kerasdebug.diff.rounding import Change, jitter_size, measure_sensitivity, rounded
 from kerasdebug.sessions import replay
 from kerasdebug.sessions.forward import Forward
 from kerasdebug.sessions.graphs import Op
-from kerasdebug.sessions.places import REFERENCE, Place
-from kerasdebug.sessions.replay import DtypeOf, Replay
+from kerasdebug.sessions.own_pass import OpInputs, OwnPass
+from kerasdebug.sessions.places import REFERENCE
 from kerasdebug.sessions.runs import Values
 
-Operands = dict[tuple[Op, int], Array]
 
-# A layer keeps such values to itself: the mean of what was just centred, say.
-_RESIDUE = unchecked("its output is zero but for rounding, on the reference too.")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """An operation's judgement, its worst tensor's name, and the first and last look at that."""
-
-    judgement: Judgement
-    tensor: str | None = None
-    first: Measurement | None = None
-    final: Measurement | None = None
-    shift: float = 0.0
-
-
-class OwnPass:
-    """Runs operations in one place, each from inputs of its own.
+class GraphSides:
+    """The target and the reference, which keep their replays from check to check.
 
     Attributes:
-        errors: Why an operation can't run there.
-    """
-
-    def __init__(self, forward: Forward, place: Place, dtype_of: DtypeOf) -> None:
-        self.place, self.dtype_of = place, dtype_of
-        self.errors: dict[Op, str] = {}
-        self._forward = forward
-        self._replays: dict[Op, Replay] = {}
-        self._parts: dict[Replay, Sequence[Op]] = {}
-
-    def run(self, ops: Sequence[Op], operands: Callable[[Sequence[Op]], Operands]) -> Values:
-        """What is built for some operations is kept, and runs for all of them from then on."""
-        values: Values = {}
-        for part in dict.fromkeys(self._replays[op] for op in ops if op in self._replays):
-            values |= part.run(operands(self._parts[part]))
-        new = [op for op in ops if op not in self._replays and op not in self.errors]
-        return values | self._run_new(new, operands) if new else values
-
-    def replay_of(self, op: Op) -> Replay:
-        return self._replays[op]
-
-    def _run_new(self, ops: Sequence[Op], operands: Callable[[Sequence[Op]], Operands]) -> Values:
-        try:
-            part = replay.separate(self.place, ops, self._forward, self.dtype_of)
-            values = part.run(operands(ops))
-        except (tf.errors.OpError, TypeError) as error:
-            if len(ops) == 1:
-                self.errors[ops[0]] = brief(error)
-                return {}
-            # Bisect by type first, since a missing kernel fails every operation of its type.
-            ops, half = sorted(ops, key=lambda op: op.type), len(ops) // 2
-            return self._run_new(ops[:half], operands) | self._run_new(ops[half:], operands)
-        self._parts[part] = ops
-        self._replays |= dict.fromkeys(ops, part)
-        return values
-
-
-class RowJudge:
-    """Judges operations on one target, check after check.
-
-    Args:
         forward: The operations' graph.
-        own: The target.
-        probe: The reference, on which rounding is studied.
-        tolerance: Multiplies every limit.
+        target: Runs them on the target.
+        reference: Runs them on the reference.
     """
 
-    def __init__(self, forward: Forward, own: OwnPass, probe: OwnPass, tolerance: float) -> None:
-        self._forward = forward
-        self._own = own
-        self._probe = probe
-        self._tolerance = tolerance
-        self._float32 = "tf32" if own.place.uses_tf32 else "float32"
+    def __init__(self, forward: Forward, target: OwnPass, reference: OwnPass) -> None:
+        self.forward, self.target, self.reference = forward, target, reference
         self._formats: dict[Op, NumberFormat] = {}
 
-    def judge(
-        self, ops: Sequence[Op], expected: Values, explain: bool = True
-    ) -> tuple[dict[Op, Outcome], Values]:
-        """Give the outcomes and the own pass. Without `explain`, every fault is just `wrong`."""
-        actual = self._own.run(ops, lambda some: _operands(some, expected))
-        outcomes = {op: self._first_look(op, expected, actual) for op in ops}
-        failed = [op for op in ops if (x := outcomes[op].first) and not is_healthy(x)]
-        for op in failed:
-            if (cause := self._spoiled(op, expected)) is not None:
-                outcomes[op] = replace(outcomes[op], judgement=unchecked(cause))
-        suspects = {op: outcomes[op] for op in failed if outcomes[op].judgement.verdict == "ok"}
-        outcomes |= self._second_look(suspects, expected, actual)
-        for op in suspects:
-            live = (self._forward.maker(x) for x in op.inputs if self._forward.is_live(x))
-            if {x in outcomes and outcomes[x].judgement is _RESIDUE for x in live} == {True}:
-                outcomes[op] = replace(outcomes[op], judgement=_RESIDUE)
-        faults = [op for op in suspects if outcomes[op].judgement.verdict == "wrong"]
-        if explain and faults:
-            cleared = self._clear_in_float32(faults, expected)
-            for op in faults:
-                evidence = self._evidence(op, outcomes[op], expected, actual, op in cleared)
-                outcomes[op] = replace(outcomes[op], judgement=causes.judge(evidence))
-        return outcomes, actual
-
     def number_format(self, op: Op) -> NumberFormat:
-        """The coarsest that it really ran in, and never finer than the reference."""
+        """Return the coarsest format that an operation really ran in, or the reference's."""
         if op not in self._formats:
-            self._formats[op] = limits.coarsest([self._float32, *self._dtypes(op)])
+            given = self.target.replay_of(op).dtypes
+            outputs = [given[x.name] for x in self.forward.results(op)]
+            float32 = "tf32" if self.target.place.uses_tf32 else "float32"
+            self._formats[op] = coarsest([float32, *self.input_dtypes(op), *outputs])
         return self._formats[op]
 
-    def _dtypes(self, op: Op) -> list[str]:
-        given = self._own.replay_of(op).dtypes
-        outputs = [given[x.name] for x in self._forward.results(op)]
-        return replay.input_dtypes(op, self._own.dtype_of(op)) + outputs
-
-    def _first_look(self, op: Op, expected: Values, actual: Values) -> Outcome:
-        if op in self._own.errors:
-            return Outcome(causes.raised(self._own.errors[op]))
-        names = [x.name for x in self._forward.results(op)]
-        device = self._own.replay_of(op).device_of(names[0])
-        if device not in (None, self._own.place.device):
-            return Outcome(unchecked(f"TensorFlow put it on {device}, and not on the target."))
-        measured = {x: self._measure(op, expected[x], actual[x]) for x in names}
-        name = looks.worst_of(measured)
-        return Outcome(Judgement("ok"), name, measured[name], measured[name])
-
-    def _spoiled(self, op: Op, expected: Values) -> str | None:
-        """Whether it is fed a value that doesn't fit the dtype of the operation that made it."""
-        for tensor in op.inputs:
-            maker, exact = self._forward.maker(tensor), expected[tensor.name]
-            if maker in self._formats and (fmt := self._formats[maker]).is_half:
-                lost = rounded(exact, [fmt.name])
-                if lost is not exact and relative_error(exact, lost) > limits.MAX_OWN_ERROR:
-                    return f"it is fed values that {maker.name} has already lost in {fmt.name}."
-        return None
-
-    def _rounded_operands(self, ops: Sequence[Op], expected: Values) -> Operands:
-        return {
-            (op, at): rounded(expected[op.inputs[at].name], [dtype])
-            for op in ops
-            for at, dtype in enumerate(replay.input_dtypes(op, self._own.dtype_of(op)))
-        }
-
-    def _second_look(
-        self, suspects: Mapping[Op, Outcome], expected: Values, actual: Values
-    ) -> dict[Op, Outcome]:
-        """Measure against the reference that the target's rounding gives, and allow for noise."""
-
-        def probe(ops: Sequence[Op], change: Callable[[Array], Array]) -> Values:
-            return self._probe.run(
-                ops,
-                lambda some: {
-                    k: change(x) for k, x in self._rounded_operands(some, expected).items()
-                },
-            )
-
-        def look(op: Op, noise: Values) -> Outcome:
-            names = [x.name for x in self._forward.results(op)]
-            shifts = {x: looks.rounding_shift(expected[x], centre[x]) for x in names}
-            moved = max(names, key=shifts.__getitem__)
-            measured = {x: self._measure(op, centre[x], actual[x], noise.get(x)) for x in names}
-            name = looks.worst_of(measured)
-            first = self._measure(op, expected[name], actual[name])
-            # Such an output is too coarse to show the noise of each channel or element.
-            is_explained = measured[name].rms_ratio <= 1
-            if is_explained and self._is_residue(op, expected[name], noise.get(name)):
-                return Outcome(_RESIDUE, name, first, measured[name])
-            if shifts[moved] > limits.MAX_ROUNDING_SHIFT:
-                first = self._measure(op, expected[moved], actual[moved])
-                return Outcome(Judgement("wrong"), moved, first, first, shifts[moved])
-            return Outcome(_judgement(measured[name]), name, first, measured[name], shifts[name])
-
-        centre = probe(list(suspects), lambda values: values)
-        outcomes = {op: look(op, {}) for op in suspects}
-        groups: dict[tuple[NumberFormat, int], list[Op]] = {}
-        for op, outcome in outcomes.items():
-            if outcome.judgement.verdict == "wrong" and outcome.final:
-                is_tiny = outcome.final.size < 4
-                jitters = limits.TINY_LAYER_JITTERS if is_tiny else limits.LAYER_JITTERS
-                groups.setdefault((self.number_format(op), jitters), []).append(op)
-        for (fmt, jitters), ops in groups.items():
-            middle = {x.name: centre[x.name] for op in ops for x in self._forward.results(op)}
-            noise = looks.measure_noise(functools.partial(probe, ops), middle, fmt, jitters)
-            outcomes |= {op: look(op, noise) for op in ops}
-        return outcomes
-
-    def _is_residue(self, op: Op, expected: Array, noise: Array | None) -> bool:
-        """Whether float32's own rounding could account for all of the reference's output."""
-        in_float32 = limits.FORMATS["float32"].step / self.number_format(op).step
-        return noise is not None and bool(np.abs(expected).sum() < noise.sum() * in_float32)
-
-    def _clear_in_float32(self, faults: Sequence[Op], expected: Values) -> set[Op]:
-        narrow = [op for op in faults if self.number_format(op).is_half]
-        if self._in_float32 is None:
-            return set(narrow)
-        outcomes, _ = self._in_float32.judge(narrow, expected, explain=False)
-        return {op for op in narrow if outcomes[op].judgement.verdict != "wrong"}
+    def input_dtypes(self, op: Op) -> list[str]:
+        """Return the dtypes that an operation's inputs have on the target."""
+        return replay.input_dtypes(op, self.target.dtype_of(op))
 
     @functools.cached_property
-    def _in_float32(self) -> "RowJudge | None":
-        """The same target without 16-bit operations, or None if that is the reference."""
-        place = replace(self._own.place, precision="float32")
-        if place == REFERENCE:
-            return None
-        own = OwnPass(self._forward, place, self._probe.dtype_of)
-        return RowJudge(self._forward, own, self._probe, self._tolerance)
-
-    def _evidence(
-        self, op: Op, outcome: Outcome, expected: Values, actual: Values, clears: bool
-    ) -> Evidence:
-        assert outcome.tensor is not None
-        assert outcome.final is not None
-        ours, theirs = expected[outcome.tensor], actual[outcome.tensor]
-        exact, narrow = _operands([op], expected), self._rounded_operands([op], expected)
-        inputs = [x for key, x in exact.items() if narrow[key] is not x]
-        has_nonfinite = any(map(looks.count_nonfinite, (*exact.values(), ours)))
-        return Evidence(
-            row_type="operation",
-            number_format=self.number_format(op),
-            measured=outcome.final,
-            clears_in_float32=clears,
-            rounding_shift=outcome.shift,
-            has_whole_inputs=any(x.size > 1 and np.array_equal(x, np.rint(x)) for x in inputs),
-            largest_input=looks.largest_finite(inputs),
-            largest_output=looks.largest_finite([ours]),
-            nonfinite_op=op.type if looks.count_nonfinite(theirs) and not has_nonfinite else None,
-            nonfinite_counts=(looks.count_nonfinite(ours), looks.count_nonfinite(theirs)),
-            shapes=None if ours.shape == theirs.shape else (ours.shape, theirs.shape),
-        )
-
-    def _measure(
-        self, op: Op, expected: Array, actual: Array, noise: Array | None = None
-    ) -> Measurement:
-        fmt, axis = self.number_format(op), channel_axis(op, expected)
-        return measure(
-            expected, actual, fmt, noise=noise, channel_axis=axis, tolerance=self._tolerance
-        )
+    def in_float32(self) -> "GraphSides | None":
+        """The same without 16-bit operations, or None if the target would be the reference."""
+        place = replace(self.target.place, precision="float32")
+        target = OwnPass(self.forward, place, self.reference.dtype_of)
+        return None if place == REFERENCE else GraphSides(self.forward, target, self.reference)
 
 
-def channel_axis(op: Op, values: Array) -> int:
-    has_layout = values.ndim > 2 and any(x.name == "data_format" for x in op.op_def.attr)
-    return 1 if has_layout and op.get_attr("data_format").startswith(b"NC") else -1
+class GraphPasses:
+    """One check of some operations.
+
+    Attributes:
+        sides: Where they run.
+        expected: The reference's tensors.
+        actual: The target's, with each operation fed the reference's inputs.
+        suspects: The operations that failed the first look.
+    """
+
+    def __init__(self, sides: GraphSides, ops: Sequence[Op], expected: Values) -> None:
+        self.sides, self.expected = sides, expected
+        self.actual = sides.target.run(ops, self._exact_inputs)
+        self.suspects: list[Op] = []
+        self._reruns: dict[tuple[int, float] | None, Values] = {}
+
+    def rounded_results(self, op: Op) -> Values:
+        """Return the reference's results from inputs that are rounded as the target's are."""
+        if not self._has(None, op):
+            self._reruns[None] = self._rerun(lambda values: values)
+        if op in self.sides.reference.errors:
+            raise RerunFailed(self.sides.reference.errors[op])
+        return self._reruns[None]
+
+    def sensitivity(self, op: Op, jitters: int, size: float) -> Values:
+        """Return how far those results move per unit of relative change in the inputs."""
+        if not self._has(kind := (jitters, size), op):
+            unchanged = self.rounded_results(op)
+            self._reruns[kind] = measure_sensitivity(self._rerun, unchanged, jitters, size)
+        return self._reruns[kind]
+
+    def rounded_inputs(self, ops: Sequence[Op]) -> OpInputs:
+        """Return the reference's inputs, rounded as the target's are."""
+        return {
+            (op, at): rounded(self.expected[op.inputs[at].name], [dtype])
+            for op in ops
+            for at, dtype in enumerate(self.sides.input_dtypes(op))
+        }
+
+    @functools.cached_property
+    def in_float32(self) -> "GraphPasses | None":
+        """The 16-bit suspects checked again in float32, unless that is the reference."""
+        wide = self.sides.in_float32
+        half = [op for op in self.suspects if self.sides.number_format(op).is_half]
+        return GraphPasses(wide, half, self.expected) if wide else None
+
+    def _has(self, kind: tuple[int, float] | None, op: Op) -> bool:
+        found = self._reruns.get(kind, ())
+        return any(x.name in found for x in op.outputs)
+
+    def _exact_inputs(self, ops: Sequence[Op]) -> OpInputs:
+        return {(op, at): self.expected[x.name] for op in ops for at, x in enumerate(op.inputs)}
+
+    def _rerun(self, change: Change) -> Values:
+        def inputs(ops: Sequence[Op]) -> OpInputs:
+            return {key: change(value) for key, value in self.rounded_inputs(ops).items()}
+
+        return self.sides.reference.run(self.suspects, inputs)
 
 
-def _operands(ops: Sequence[Op], expected: Values) -> Operands:
-    return {(op, at): expected[x.name] for op in ops for at, x in enumerate(op.inputs)}
+class OperationRow(Row):
+    """One operation of the graph. Its tensors go by their names."""
 
+    kind = "graph operation"
 
-def _judgement(measured: Measurement) -> Judgement:
-    if not is_healthy(measured):
-        return Judgement("wrong")
-    if measured.limit < 1 or measured.error == 0:
-        return Judgement("ok")
-    return unchecked("rounding alone moves its output so far that zeros would pass.")
+    def __init__(self, passes: GraphPasses, op: Op, obstacle: str | None = None) -> None:
+        self.name, self.obstacle = op.name, obstacle
+        self._passes, self._op, self._forward = passes, op, passes.sides.forward
+        target = passes.sides.target
+        self.error = target.errors.get(op)
+        if not (self.error or obstacle):
+            device = target.replay_of(op).device_of(self.tensors()[0])
+            if device not in (None, target.place.device):
+                self.obstacle = f"TensorFlow put it on {device}, and not on the target."
+
+    @property
+    def number_format(self) -> NumberFormat:
+        return self._passes.sides.number_format(self._op)
+
+    def tensors(self) -> list[str]:
+        return [x.name for x in self._forward.results(self._op)]
+
+    def pair(self, key: str) -> TensorPair:
+        op, expected = self._op, self._passes.expected[key]
+        has_layout = expected.ndim > 2 and any(x.name == "data_format" for x in op.op_def.attr)
+        axis = 1 if has_layout and op.get_attr("data_format").startswith(b"NC") else -1
+        return TensorPair(expected, self._passes.actual[key], axis)
+
+    def expect_questions(self, keys: Sequence[str]) -> None:
+        self._passes.suspects.append(self._op)
+
+    def inputs(self) -> list[Array]:
+        return [self._passes.expected[x.name] for x in self._op.inputs]
+
+    def input_makers(self) -> Iterator[tuple[str, str, Array]]:
+        for tensor, exact in zip(self._op.inputs, self.inputs(), strict=True):
+            maker = self._forward.maker(tensor)
+            if any(x.name in self._passes.actual for x in maker.outputs):
+                fmt = self._passes.sides.number_format(maker)
+                yield from [(maker.name, fmt.name, exact)] if fmt.is_half else ()
+
+    def feeders(self) -> list[str]:
+        return [self._forward.maker(x).name for x in self._op.inputs if self._forward.is_live(x)]
+
+    def rounded(self, keys: Sequence[str]) -> dict[str, tuple[None, Array]]:
+        return {key: (None, self._passes.rounded_results(self._op)[key]) for key in keys}
+
+    def sensitivity(self, keys: Sequence[str], by_scale: bool = False) -> Arrays:
+        jitters = jitters_for(self._passes.expected[key].size for key in keys)
+        return self._passes.sensitivity(self._op, jitters, jitter_size(self.number_format.name))
+
+    def in_float32(self) -> list["OperationRow"]:
+        wide = self._passes.in_float32
+        return [OperationRow(wide, self._op)] if wide else []
+
+    def half_values(self, key: str) -> HalfValues:
+        pairs = zip(self.inputs(), self._passes.rounded_inputs([self._op]).values(), strict=True)
+        inputs = [exact for exact, narrow in pairs if narrow is not exact]
+        return HalfValues(inputs, [self._passes.expected[key]])
+
+    def first_nonfinite_op(self, key: str) -> str | None:
+        was_finite = not any(map(count_nonfinite, (*self.inputs(), self._passes.expected[key])))
+        return self._op.type if was_finite and count_nonfinite(self._passes.actual[key]) else None

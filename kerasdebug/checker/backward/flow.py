@@ -10,10 +10,9 @@ from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Plan, Pull, Slot, Tensor
 from kerasdebug.capture.objective import Objective
 from kerasdebug.checker.backward.edges import Edges, gradient_format
-from kerasdebug.checker.looks import largest_finite
 from kerasdebug.checker.passes import Passes
-from kerasdebug.diff.gradients import largest_of
 from kerasdebug.diff.judging import limits
+from kerasdebug.diff.measure import largest_finite, largest_of
 
 _MAX_SCALE = 2.0**60
 _TRIES = 3

@@ -1,7 +1,7 @@
 """Every limit that a verdict rests on. docs/method.md explains them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 
 @dataclass(frozen=True)
@@ -43,54 +43,99 @@ QUANTIZED = {
     for name, step in (("int8", 2.0**-7), ("float8", 2.0**-5), ("int4", 2.0**-4))
 }
 
-# In allowances.
-RMS_LIMIT = 4.0
-SCALE_LIMIT = 2.0
-CHANNEL_LIMIT = 8.0
-ELEMENT_LIMIT = 32.0
-GRADIENT_RMS_LIMIT = 8.0
 
-# As shares of the reference's size.
-MAX_OWN_ERROR = 0.02  # Noise can excuse an unstable formula, but not beyond this.
-MAX_ROUNDING_SHIFT = 0.25  # How far rounding a layer's inputs and weights may move its output.
-NOTABLE_ROUNDING_SHIFT = 0.1  # How far it may, where that makes up most of the outputs' error.
+@dataclass(frozen=True)
+class Limits:
+    """How large each kind of error may be. `tolerance` multiplies every one of them."""
+
+    # The tests of a tensor, in multiples of the error that rounding alone may add.
+    rms: float = 4.0
+    scale: float = 2.0
+    channel: float = 8.0
+    element: float = 32.0
+    gradient_rms: float = 8.0
+
+    # Shares of the reference's size.
+    own_error: float = 0.02  # Noise may excuse an unstable formula up to here, and no further.
+    zeros_pass: float = 1.0  # A test that allows this much would let all zeros through.
+    lost_input: float = 0.02  # An input that its dtype changes by more has been lost upstream.
+    lost_gradient: float = 0.25  # The same for a gradient.
+    rounding_shift: float = 0.25  # How far rounding its inputs and weights may move an output.
+    harmful_shift: float = 0.1  # The same, where that makes up most of the model's error.
+    long_sum: float = 0.25  # The most that noise excuses in a weight's gradient, in 16 bits.
+    flipped: float = 0.02  # Integers or booleans that may flip at near ties, in 16 bits.
+
+    # In steps of the number format.
+    probability_steps: float = 1.0  # An error in a 16-bit probability that matters to nobody.
+    quantized_probability_steps: float = 4.0  # The same for a quantized model's output.
+    quantized_flipped_steps: float = 8.0  # Integers that may flip, as a share of all of them.
+    lost_signal_steps: float = 8.0  # Raises `lost_signal` for the coarsest formats.
+
+    # Quantized layers. A layer's harm is the error that it alone causes in the model's outputs.
+    lost_signal: float = 0.3  # A tensor or a channel that is further off has lost its signal.
+    off_range: float = 0.3  # Values that have moved further don't fit the calibrated scales.
+    slight_harm: float = 0.02
+    notable_harm: float = 0.1
+    summed_harms: float = 4.0  # The outputs' error, in multiples of all layers' harms together.
+    unwatched_error: float = 2.0  # The same, in multiples of its error with the layers watched.
+
+    @staticmethod
+    def with_tolerance(tolerance: float) -> "Limits":
+        """Return the default limits, each multiplied by `tolerance`."""
+        return Limits(*(tolerance * limit for limit in astuple(Limits())))
+
+
+# The numbers below say how to measure and whom to blame, so `tolerance` leaves them alone.
 
 # A few values can all be near zero by chance, so shares say nothing about fewer than this.
 MIN_ELEMENTS_FOR_SHARES = 16
+MAX_WEIGHED_LAYERS = 100  # Finding one layer's harm takes a pass of the reference.
 
+# How many runs on jittered operands measure the noise.
 LAYER_JITTERS = 2
-TINY_LAYER_JITTERS = 8  # For outputs of fewer than four elements.
+TINY_LAYER_JITTERS = 8
+TINY_LAYER_ELEMENTS = 4  # An output with fewer elements is tiny.
 OUTPUT_JITTERS = 4
 GROUP_JITTERS = 8  # A rounded weight moves all examples alike, so each jitter is one sample.
+DRAW_NUDGE_STEPS = 2.0  # How near a threshold a random draw must be for rounding to flip it.
 
-# Where the largest gradient is put when no real loss scale decides: 64 times below overflow.
-LARGEST_FLOAT16_GRADIENT = 1024.0
-# A layer whose own largest gradient is then below the first has it lifted to the second.
-FAINT_FLOAT16_GRADIENT = 2.0**-12
-LIFTED_FLOAT16_GRADIENT = 2.0**-4
-# Past this, 16 bits hold too few digits of a sigmoid's, softmax's or tanh's distance from 1.
-SATURATED = 0.875
-# Output gradients that are left when a long sum is told from other causes.
-SPARSE_PLACES = 64
-LONG_SUM = 4096  # Terms.
+# The model's outputs.
+REMEASURE_AT_GROWTH = 2.0  # Their noise is reused until their error has grown this many times.
+CULPRIT_SHARE = 0.5  # The part of their error that one layer must account for to be blamed.
+MAX_SHIFT_GROWTH = 2.0  # An error that grows more on its way is the later layers' doing.
+
+# Gradients.
+LARGEST_FLOAT16_GRADIENT = 1024.0  # Where no real loss scale decides: 64 times below overflow.
+FAINT_FLOAT16_GRADIENT = 2.0**-12  # A layer whose largest gradient is then smaller than this...
+LIFTED_FLOAT16_GRADIENT = 2.0**-4  # ...has it scaled up to this.
+SATURATED = 0.875  # Past this, 16 bits hold too little of a sigmoid's or tanh's distance from 1.
+LONG_SUM_TERMS = 4096
+SHORT_SUM_TERMS = 64  # The output gradients that are kept, to see whether a short sum agrees.
+FLIP_ABOVE_MEDIAN = 16.0  # A jitter that moves a gradient this much more has flipped a decision.
+FLIPS_IN_SCALE = 16.0  # Over the root of the size: how much of scattered flips looks like a scale.
+UNTYING_NOISE = 2.0**-6  # Added to inputs to break their ties, as a share of their size.
 
 # Quantized layers.
 ROUNDING_IN_STEPS = 12**-0.5  # The rms error of rounding to the nearest step.
-LOST_SIGNAL = 0.3  # As a share of the tensor's or the channel's own size.
-HARM_OF_LOST_PART = 0.1
-HARM_ABOVE_USUAL = 4.0  # Times the median layer's harm.
+PROBABILITY_STEP = 2.0**-8  # That of quantized probabilities, used for those that stay floats.
+HARM_ABOVE_USUAL = 4.0  # A harm is unusual at this many times the median layer's.
 CROWDED_OUT_CHANNELS = 1 / 3  # The share that, wiped out beside others, is a fault by itself.
-LOST_OUTPUT_CHANNELS = 1 / 64  # A few of a wide embedding's are always small.
+LOST_OUTPUT_CHANNELS = 1 / 64  # A few of a wide embedding's channels are always small.
 MIN_ACTIVE_SHARE = 0.25  # A channel with fewer values that are not zero is never called lost.
 MIN_ACTIVE_VALUES = 4
-WEIGHED_LAYERS = 100  # Each takes a pass of the reference.
+LEFT_AFTER_CLIPPING = 0.25  # Clipping is the cause if it leaves less of the largest difference.
 
 # How far a converted model's tensor may be from a Keras layer's, and be taken for it untried.
 SAME_TENSOR = {"float32": 2e-5, "float16": 2e-3, "int8": 0.1, "int4": 0.3}
 
 
+def jitters_for(sizes: Iterable[int]) -> int:
+    """Return how many jittered runs it takes to measure the noise of tensors of these sizes."""
+    return TINY_LAYER_JITTERS if min(sizes, default=0) < TINY_LAYER_ELEMENTS else LAYER_JITTERS
+
+
 def coarsest(dtypes: Iterable[str | None]) -> NumberFormat:
-    """The coarsest of these formats, with the highest floor. Float32 if none is a float."""
+    """Return the coarsest of these formats, with the highest floor, or float32 if none is one."""
     formats = [FORMATS[dtype] for dtype in set(dtypes) if dtype in FORMATS] or [FORMATS["float32"]]
     worst = max(formats, key=lambda f: (f.step, f.floor))
     floor, largest = max(f.floor for f in formats), min(f.largest for f in formats)

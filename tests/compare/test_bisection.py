@@ -7,8 +7,8 @@ import pytest
 from keras import layers, ops
 
 import kerasdebug as kd
-from kerasdebug.checker import intervention
-from kerasdebug.checker.replay import Replay
+from kerasdebug.checker import bisection
+from kerasdebug.checker.replay import LayerReplay
 from kerasdebug.targets.local import LocalTarget
 from tests.support import chain, names, normal, only_on
 
@@ -55,7 +55,7 @@ def test_a_small_error_that_a_later_layer_amplifies_is_found_in_few_runs(
         planted, floor = Nudged(nudge, name="planted"), layers.Lambda(ops.floor)
         return chain(x, *same[:before], planted, *same[before:], floor)
 
-    runs, find, run = [], intervention.Intervention.find, LocalTarget.run
+    runs, find, run = [], bisection.Bisection.find, LocalTarget.run
 
     def counted(*args):
         monkeypatch.setattr(LocalTarget, "run", lambda *a: runs.append(1) or run(*a))
@@ -63,7 +63,7 @@ def test_a_small_error_that_a_later_layer_amplifies_is_found_in_few_runs(
         monkeypatch.setattr(LocalTarget, "run", run)
         return found
 
-    monkeypatch.setattr(intervention.Intervention, "find", counted)
+    monkeypatch.setattr(bisection.Bisection, "find", counted)
     report = kd.compare(build(0.0), x, build(-1e-6))
     assert names(report.faults) == ["planted"]
     assert report.culprit.own_error < 1e-6 < 0.3 < report.output_error
@@ -74,7 +74,7 @@ def test_a_layer_that_could_not_be_judged_is_not_said_to_agree(monkeypatch):
     def refuse(*args):
         raise RuntimeError("not alone")
 
-    monkeypatch.setattr(Replay, "run", refuse)
+    monkeypatch.setattr(LayerReplay, "run", refuse)
     x = normal(8, 6)
     first, second = (chain(x, Nudged(each, name="planted"), *tanhs(1)) for each in (0.0, 0.5))
     report = kd.compare(first, x, second)

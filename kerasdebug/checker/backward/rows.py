@@ -1,0 +1,94 @@
+"""Answers the judge's questions about one row's gradients."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from kerasdebug.capture.calls import Pull, Slot
+from kerasdebug.checker.backward.edges import Edges, gradient_format
+from kerasdebug.checker.backward.flow import Flow
+from kerasdebug.checker.layer_rows import LayerRow
+from kerasdebug.checker.passes import Passes, as_rerun
+from kerasdebug.checker.replay import Operands
+from kerasdebug.diff.judging.limits import NumberFormat, coarsest
+from kerasdebug.diff.judging.questions import Arrays, GradientRow, TensorPair, Variation
+from kerasdebug.diff.measure import count_nonfinite
+from kerasdebug.diff.rounding import Change, untied
+
+
+class LayerGradients(GradientRow):
+    """The gradients of a layer or a plain operation, given the reference's at its outputs."""
+
+    forward: LayerRow
+
+    def __init__(self, passes: Passes, name: str, edges: Edges, flow: Flow) -> None:
+        passes.memory.trim()
+        self.forward = LayerRow(passes, name)
+        self.number_format = gradient_format(passes, name, edges)
+        flow = flow.lifted_for(edges) if self.number_format.name == "float16" else flow
+        self.upstream = {s: flow.gradients[s] for s in edges.given if s in flow.gradients}
+        self.reference, self.shapes = flow.gradients, edges.wanted
+        self.loss_scale = flow.scale if flow.is_real else None
+        self._passes, self._edges, self._start = passes, edges, flow.start
+        self._last_request: tuple[object, ...] = (None,) * 3
+        self._last_result: Arrays = {}
+
+    def rerun(
+        self, side: str, upstream: Arrays, variation: Variation, change: Change | None = None
+    ) -> Arrays:
+        passes, operands = self._passes, self.forward.replay.exact
+        place = {"reference": passes.reference, "target": passes.target, "noise": passes.probe}[
+            side
+        ]
+        place = place.in_float32() if variation.is_float32 else place
+        if variation.is_untied:
+            operands = self._untied
+        elif variation.is_rounded and side != "target":
+            operands = self.forward.rounded_operands
+        # The reference often is the side on which noise is measured, and then runs only once.
+        request = place, operands.changed(change) if change else operands, upstream
+        if any(new is not old for new, old in zip(request, self._last_request, strict=True)):
+            subject, plan = self.forward.replay.request(request[1], [])
+            with as_rerun():
+                pull = Pull(upstream, self.shapes, is_cut=True)
+                found = place.run(subject, replace(plan, pull=pull)).values
+            self._last_request = request
+            self._last_result = {slot: passes.backend.to_numpy(x) for slot, x in found.items()}
+        return self._last_result
+
+    def weight_name(self, key: Slot) -> str | None:
+        operation = self._passes.expected.calls[key.row].operation
+        return str(operation.weights[key.position].name) if key.role == "weight" else None
+
+    def sublayer_name(self, key: Slot) -> str | None:
+        return None if key.row == self.forward.name else key.row
+
+    def output_pair(self, key: Slot) -> TensorPair | None:
+        is_recorded = key.role != "loss" and key in self._passes.own.values
+        return self.forward.pair(key) if is_recorded else None
+
+    def upstream_dtype(self, key: Slot) -> str | None:
+        call = self._passes.own.calls.get(key.row)
+        return call.dtypes.get(key) if call else None
+
+    def comes_from_loss(self, key: Slot) -> bool:
+        return any(np.array_equal(self.upstream[key], start) for start in self._start.values())
+
+    def has_nonfinite_operands(self) -> bool:
+        outputs = map(self._passes.expected_array, self._edges.given)
+        return self.forward.replay.exact.has_nonfinite or any(map(count_nonfinite, outputs))
+
+    def format_in_float32(self) -> NumberFormat | None:
+        reference, target = self._passes.reference.in_float32(), self._passes.target.in_float32()
+        formats = [reference.float32_format, target.float32_format]
+        return None if reference.side == target.side else coarsest(formats)
+
+    @functools.cached_property
+    def _untied(self) -> Operands:
+        exact = self.forward.replay.exact
+        tensors = {
+            slot: value if slot.role == "draw" else untied(value, seed)
+            for seed, (slot, value) in enumerate(exact.tensors.items())
+        }
+        return replace(exact, tensors=tensors)

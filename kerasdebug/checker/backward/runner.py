@@ -1,0 +1,123 @@
+"""Runs the backward passes of a check, and hands each row to the judge."""
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from kerasdebug.capture.calls import Plan, Pull, Slot, Tensor
+from kerasdebug.capture.objective import Objective
+from kerasdebug.checker.backward.edges import Edges, edges_of
+from kerasdebug.checker.backward.flow import Flow, FlowFinder
+from kerasdebug.checker.backward.rows import LayerGradients
+from kerasdebug.checker.passes import Passes, as_rerun
+from kerasdebug.diff.judging.gradients import GradientJudge
+from kerasdebug.diff.judging.limits import Limits
+from kerasdebug.diff.judging.outcomes import Outcome
+from kerasdebug.diff.judging.questions import Arrays, RerunFailed
+from kerasdebug.diff.measure import relative_error
+from kerasdebug.diff.records import Metrics
+
+
+class BackwardRunner:
+    """Compares the gradients of one model on one target, check after check."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._judge = GradientJudge(limits)
+        self._flows = FlowFinder()
+        self._raised: dict[str, str] = {}
+
+    def check(
+        self,
+        passes: Passes,
+        forward: Mapping[str, Outcome],
+        objective: Objective,
+        carried_feeds: Mapping[Slot, Tensor],
+    ) -> dict[str, Metrics]:
+        """Return the metrics of each row in `forward` that a gradient passes through."""
+        try:
+            edges, flow = self._reference_flow(passes, objective)
+        except RerunFailed as error:
+            cause = f"the model has no gradient on the reference ({error})."
+            return dict.fromkeys(forward, Metrics("unchecked", symptom="is unchecked", cause=cause))
+        edges = {
+            name: row
+            for name, row in edges.items()
+            if name in forward and name in passes.own.calls and not passes.own.calls[name].error
+            if any(slot in flow.gradients for slot in row.given)
+        }
+        rows = (LayerGradients(passes, name, row, flow) for name, row in edges.items())
+        run_target = functools.partial(self._own_gradients, passes, edges)
+        results = self._judge.judge(rows, forward, run_target)
+        carried = self._carried_errors(passes, edges, flow, carried_feeds)
+        return {
+            name: replace(metrics, carried_error=carried.get(name, math.nan))
+            for name, metrics in results.items()
+        }
+
+    def _reference_flow(
+        self, passes: Passes, objective: Objective
+    ) -> tuple[dict[str, Edges], Flow]:
+        edges = edges_of(passes.expected, objective.reaches_inputs)
+        try:
+            with as_rerun():
+                return edges, self._flows.find(passes, edges, objective)
+        except RerunFailed:
+            if not objective.reaches_inputs:
+                raise
+        # Preprocessing needn't have a gradient.
+        return self._reference_flow(passes, replace(objective, reaches_inputs=False))
+
+    def _own_gradients(
+        self,
+        passes: Passes,
+        edges: Mapping[str, Edges],
+        upstream: Mapping[str, Arrays],
+        wanted: Collection[str],
+    ) -> Iterator[tuple[str, Arrays | str]]:
+        """One pass for all rows. If it raises, it is halved until the rows to blame are found."""
+
+        def run(rows: list[str]) -> dict[Slot, Tensor]:
+            seeds = {slot: seed for name in rows for slot, seed in upstream[name].items()}
+            shapes = {slot: shape for name in rows for slot, shape in edges[name].wanted.items()}
+            plan = replace(passes.own_plan, pull=Pull(seeds, shapes, is_cut=True))
+            try:
+                with as_rerun():
+                    return dict(passes.run(passes.target, plan).values) if rows else {}
+            except RerunFailed as error:
+                if len(rows) > 1:
+                    return run(rows[: len(rows) // 2]) | run(rows[len(rows) // 2 :])
+                self._raised[rows[0]] = str(error)
+                return {}
+
+        # Always the same rows, so that a compiled pass is used again.
+        found, to_numpy = run([x for x in edges if x not in self._raised]), passes.backend.to_numpy
+        for name in wanted:
+            passes.memory.trim()
+            slots = filter(found.__contains__, edges[name].wanted)
+            yield name, self._raised.get(name) or {slot: to_numpy(found[slot]) for slot in slots}
+
+    def _carried_errors(
+        self, passes: Passes, edges: Mapping[str, Edges], flow: Flow, feeds: Mapping[Slot, Tensor]
+    ) -> dict[str, float]:
+        has_stand_ins = any(slot.role == "out" for slot in feeds)
+        if has_stand_ins or self._raised or not edges:  # The gradient doesn't get through.
+            return {}
+        shapes = {slot: shape for row in edges.values() for slot, shape in row.wanted.items()}
+        plan = Plan(feeds=feeds, guide=passes.expected.calls, pull=Pull(flow.start, shapes))
+        found = passes.run(passes.target, plan).values
+
+        def error(row: Edges) -> float:
+            passes.memory.trim()
+            slots = [slot for slot in row.wanted if slot in flow.gradients]
+            # An input's gradient is what goes on. A weight's may be zero in theory.
+            slots = [slot for slot in slots if slot.role != "weight"] or slots[:1]
+            errors = (
+                relative_error(flow.gradients[slot], passes.backend.to_numpy(found[slot]))
+                if slot in found
+                else float(flow.gradients[slot].any())
+                for slot in slots
+            )
+            return max(errors, default=0.0)
+
+        return {name: error(row) for name, row in edges.items()}

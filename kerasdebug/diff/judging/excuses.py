@@ -1,0 +1,141 @@
+"""The table of excuses for a row that fails its first look. A new one is a function and a line.
+
+An excuse either clears the row, or says why it can't be judged. A row without one is at fault.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kerasdebug.arrays import Array
+from kerasdebug.diff.judging.evidence import RowEvidence, is_decision
+from kerasdebug.diff.judging.limits import FORMATS
+from kerasdebug.diff.judging.outcomes import OK, Outcome, RuleTable, unchecked
+from kerasdebug.diff.measure import measure, measure_flips, relative_error
+from kerasdebug.diff.rounding import rounded
+
+_RANDOM = unchecked("it draws random numbers that can't be handed to the other side.")
+_RESIDUE = unchecked("its output is zero but for rounding, on the reference too.")
+
+
+def random_draws(evidence: RowEvidence) -> Outcome | None:
+    """Each side drew random numbers of its own."""
+    return replace(evidence.outcome(_RANDOM), is_random=True) if evidence.row.is_random else None
+
+
+def nan_weight(evidence: RowEvidence) -> Outcome | None:
+    """Once training has turned a weight NaN, how each side hands NaN on is only an effect."""
+    has_nan = any(evidence.first[key].nonfinite for key in evidence.failed)
+    if not has_nan or not (weight := evidence.row.nan_weight()):
+        return None
+    cause = f"it is fed NaN or Inf, and {weight} has already turned NaN."
+    return evidence.outcome(unchecked(cause))
+
+
+def nan_input(evidence: RowEvidence) -> Outcome | None:
+    """The NaN is an earlier row's fault."""
+    cause = "it is fed NaN or Inf that an earlier layer made on the target."
+    return evidence.outcome(unchecked(cause)) if evidence.row.is_fed_new_nan() else None
+
+
+def lost_input(evidence: RowEvidence) -> Outcome | None:
+    """An input doesn't fit the dtype of the row that made it, which is that row's fault."""
+    for maker, dtype, exact in evidence.row.input_makers():
+        lost = rounded(exact, [dtype])
+        if lost is not exact and relative_error(exact, lost) > evidence.limits.lost_input:
+            cause = f"it is fed values that {maker} has already lost in {dtype}."
+            return evidence.outcome(unchecked(cause))
+    return None
+
+
+def rounding_residue(evidence: RowEvidence) -> Outcome | None:
+    """A graph shows values that a layer keeps to itself, such as the mean of what was centred."""
+    if evidence.row.kind != "graph operation":
+        return None
+    feeders = map(evidence.earlier.get, evidence.row.feeders())
+    if {feeder and feeder.judgement for feeder in feeders} == {_RESIDUE}:
+        return evidence.outcome(_RESIDUE)
+    if not evidence.second.is_thrown_off and not evidence.failing(evidence.without_noise):
+        return None
+    key = evidence.second.key
+    # Such an output is too coarse to show the noise of each channel or element.
+    if key not in evidence.sensitivity or not evidence.with_noise[key].rms_ratio <= 1:
+        return None
+    noise = evidence.sensitivity[key].sum() * FORMATS["float32"].step
+    is_residue = np.abs(evidence.row.pair(key).reference).sum() < noise
+    return evidence.second_outcome(_RESIDUE) if is_residue else None
+
+
+def rounding(evidence: RowEvidence) -> Outcome | None:
+    """Rounding the operands, and the noise that this causes, explain the difference."""
+    look = evidence.second
+    is_telling = look.measured.limit < evidence.limits.zeros_pass or look.measured.error == 0
+    # What is left of a quantized tensor is weighed later, by its harm.
+    is_cleared = look.passes and (is_telling or look.key in evidence.row.quantized)
+    return evidence.second_outcome(OK) if is_cleared else None
+
+
+def tiny_probabilities(evidence: RowEvidence) -> Outcome | None:
+    """In 16 bits, probabilities near zero are measured against 1, and not against themselves."""
+    look, fmt = evidence.second, evidence.row.number_format
+    if not fmt.is_half or look.is_thrown_off or not look.measured.within_limits:
+        return None
+    pair = evidence.row.pair(look.key)
+    is_small = look.measured.max_abs_error <= evidence.limits.probability_steps * fmt.step
+    is_excused = is_small and pair.is_probability and pair.role == "out"
+    return evidence.second_outcome(OK) if is_excused else None
+
+
+def near_ties(evidence: RowEvidence) -> Outcome | None:
+    """In 16 bits, a few results of an argmax or a comparison flip."""
+    look, row = evidence.second, evidence.row
+    if not row.number_format.is_half or look.is_thrown_off:
+        return None
+    if not is_decision(pair := row.pair(look.key)) or pair.role != "out":
+        return None
+    # A converter's rounding can't be imitated, so even a small batch may show one flip.
+    one_flip = 1 / pair.reference.size if row.kind == "converted" else 0
+    flips = measure_flips(pair.reference, pair.target, max(evidence.limits.flipped, one_flip))
+    if not flips.within_limits or evidence.agrees_in_float32 is False:
+        return None
+    return replace(evidence.second_outcome(OK), final=flips)
+
+
+def too_sensitive(evidence: RowEvidence) -> Outcome | None:
+    """It passes, but only with so much noise that all zeros would pass too."""
+    cause = "its output is too sensitive to rounding for any difference to mean something."
+    return evidence.second_outcome(unchecked(cause)) if evidence.second.passes else None
+
+
+def unrepeatable(evidence: RowEvidence) -> Outcome | None:
+    """Running the row by itself gives other values each time, or others than inside the model."""
+    row, key = evidence.row, evidence.second.key
+
+    def agree(one: Array | None, other: Array | None) -> bool:
+        # Not equality: a GPU may add in another order each time.
+        return one is None or other is None or measure(one, other, FORMATS["float32"]).within_limits
+
+    once = row.rerun(key)
+    if row.reruns_on_reference and agree(row.pair(key).reference, once):
+        return None
+    if not agree(once, row.rerun(key)):
+        return replace(evidence.second_outcome(_RANDOM), is_random=True)
+    cause = "it differs, but gives other values again when it runs alone."
+    return evidence.second_outcome(unchecked(cause)) if row.reruns_on_reference else None
+
+
+# The first that applies decides. Those that need no rerun come first.
+EXCUSES = RuleTable[RowEvidence](
+    (
+        random_draws,
+        nan_weight,
+        nan_input,
+        lost_input,
+        rounding_residue,
+        rounding,
+        tiny_probabilities,
+        near_ties,
+        too_sensitive,
+        unrepeatable,
+    )
+)

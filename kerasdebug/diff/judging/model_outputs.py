@@ -1,0 +1,159 @@
+"""Decides whether the model's outputs agree, in a run on the target in which nothing is watched."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+
+from kerasdebug.arrays import Array
+from kerasdebug.diff.judging.limits import (
+    OUTPUT_JITTERS,
+    QUANTIZED,
+    REMEASURE_AT_GROWTH,
+    Limits,
+    NumberFormat,
+)
+from kerasdebug.diff.judging.outcomes import Outcome
+from kerasdebug.diff.judging.questions import Arrays, Key
+from kerasdebug.diff.measure import Measurement, measure, relative_error
+from kerasdebug.diff.records import FAULTS, Metrics, Verdict
+from kerasdebug.diff.rounding import Change, jitter_size, measure_sensitivity, rounded
+from kerasdebug.text import count
+
+
+@dataclass(frozen=True)
+class ModelOutputs:
+    """What the judge needs to know of the model's outputs.
+
+    Attributes:
+        reference: The reference's.
+        target: The target's, from a run in which nothing was watched.
+        number_format: The coarsest float format of any row.
+        watched: Returns one output from a run on the target in which every row was watched.
+        rerun: Returns the reference's outputs with a change applied to the weights and to every
+            row's output. Given None, it changes nothing.
+        quantized_format: The coarsest format of any quantized row.
+        nan_weight: Returns a weight that training has turned NaN, if there is one.
+    """
+
+    reference: Arrays
+    target: Arrays
+    number_format: NumberFormat
+    watched: Callable[[Key], Array]
+    rerun: Callable[[Change | None], Arrays]
+    quantized_format: NumberFormat | None = None
+    nan_weight: Callable[[], str | None] = lambda: None
+
+
+class OutputJudge:
+    """Judges the outputs of one model on one target, check after check.
+
+    Measuring their noise takes several passes, so the result is kept for the later checks.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._noise_limits: dict[Key, float] = {}
+        self._errors_then: dict[Key, float] = {}
+
+    def judge(self, outputs: ModelOutputs, rows: Collection[Outcome]) -> Metrics:
+        """Return the metrics of the worst output. `rows` are the outcomes of the same check."""
+        if outputs.reference.keys() - outputs.target.keys():
+            return Metrics("wrong", symptom="differ", cause="the target gives fewer outputs.")
+        has_faults = any(row.verdict in FAULTS for row in rows)
+        measured = {key: self._measure(outputs, key, has_faults) for key in outputs.reference}
+        if all(found.is_void for found in measured.values()):
+            return Metrics("unchecked", cause="they are all NaN or Inf, on both sides.")
+        if outputs.quantized_format:
+            measured |= dict(self._allow_for_harms(outputs, measured, rows, has_faults))
+        else:
+            measured |= self._allow_for_noise(outputs, measured, has_faults)
+        worst = max(measured.values(), key=lambda x: (x.nonfinite > 0, x.rms_ratio > 1, x.error))
+        metrics = self._metrics(worst, outputs.quantized_format or outputs.number_format)
+        if metrics.verdict in FAULTS and not has_faults and (weight := outputs.nan_weight()):
+            return Metrics("unchecked", cause=f"{weight} has already turned NaN.")
+        return metrics
+
+    def _measure(self, outputs: ModelOutputs, key: Key, has_faults: bool) -> Measurement:
+        expected, actual = outputs.reference[key], outputs.target[key]
+        found = measure(expected, actual, outputs.number_format, self._limits)
+        if expected.dtype.kind in "fc" or has_faults:
+            return found
+        # Rounding may flip a decision such as an argmax, so the test is that watching flips none.
+        watched = measure(outputs.watched(key), actual, outputs.number_format)
+        return replace(found, rms_ratio=watched.rms_ratio)
+
+    def _allow_for_harms(
+        self,
+        outputs: ModelOutputs,
+        measured: dict[Key, Measurement],
+        rows: Collection[Outcome],
+        has_faults: bool,
+    ) -> Iterator[tuple[Key, Measurement]]:
+        """Each quantized row's error has been judged, so the outputs may hold their sum."""
+        harms = (row.harm for row in rows if row.verdict == "ok" and row.harm > 0)
+        summed = self._limits.summed_harms * math.hypot(*harms)
+        for key, found in measured.items():
+            # Fused kernels round in other places than watched ones do.
+            watched = relative_error(outputs.reference[key], outputs.watched(key))
+            slack = 0 if has_faults else self._limits.unwatched_error * watched
+            if 0 < (limit := max(found.limit, summed, slack)) < math.inf:
+                yield key, found.against(limit)
+
+    def _allow_for_noise(
+        self, outputs: ModelOutputs, measured: dict[Key, Measurement], has_faults: bool
+    ) -> dict[Key, Measurement]:
+        def is_stale(key: Key) -> bool:
+            if key not in self._noise_limits:
+                return True
+            most = min(self._noise_limits[key], REMEASURE_AT_GROWTH * self._errors_then[key])
+            return not has_faults and measured[key].error > most
+
+        noisy = [key for key, found in measured.items() if 1 < found.rms_ratio < math.inf]
+        if any(map(is_stale, noisy)):
+            found: dict[Key, float] = {}
+            for allowed in self._limits_under_noise(outputs):
+                found = {key: max(limit, found.get(key, 0)) for key, limit in allowed.items()}
+                if has_faults or all(measured[key].error <= found[key] for key in found):
+                    break
+            self._noise_limits |= found
+            self._errors_then |= {key: measured[key].error for key in found}
+        return {key: measured[key].against(self._noise_limits[key]) for key in noisy}
+
+    def _limits_under_noise(self, outputs: ModelOutputs) -> Iterator[dict[Key, float]]:
+        """Yield the limits that ever coarser changes give, for as long as the caller needs them."""
+        fmt, unchanged = outputs.number_format, outputs.rerun(None)
+        trials = [(outputs.rerun, OUTPUT_JITTERS, jitter_size(fmt.name))]
+        if fmt.is_half:
+            # A tiny jitter flips no threshold, and a large one may miss a rare flip.
+            trials.append((outputs.rerun, OUTPUT_JITTERS, fmt.step))
+            trials.append((lambda _: outputs.rerun(lambda x: rounded(x, [fmt.name])), 1, fmt.step))
+        for run, jitters, size in trials:
+            allowed = {}
+            for key, sensitivity in measure_sensitivity(run, unchanged, jitters, size).items():
+                same, noise = outputs.reference[key], sensitivity * fmt.step
+                allowed[key] = measure(same, same, fmt, self._limits, noise=noise).limit
+            yield allowed
+
+    def _metrics(self, measured: Measurement, fmt: NumberFormat) -> Metrics:
+        verdict: Verdict = "ok"
+        cause = ""
+        if measured.nonfinite:
+            verdict = "nonfinite"
+            cause = f"NaN or Inf differ in {count(measured.nonfinite, 'place')}."
+        elif not measured.rms_ratio <= 1:
+            verdict = "precision" if fmt.is_half or fmt.name in QUANTIZED else "wrong"
+            cause = (
+                f"they are {measured.error:.2g} apart, and rounding explains {measured.limit:.2g}."
+            )
+        elif measured.error > self._limits.own_error:
+            cause = f"rounding in {fmt.name} adds up to {measured.error:.0%} of the outputs."
+        return Metrics(
+            verdict,
+            carried_error=measured.error,
+            limit=measured.limit,
+            rms_ratio=measured.rms_ratio,
+            max_abs_error=measured.max_abs_error,
+            nonfinite=measured.nonfinite,
+            symptom="" if verdict == "ok" else "differ",
+            cause=cause,
+        )
