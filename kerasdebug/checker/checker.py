@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kerasdebug.capture.backend import Backend
@@ -20,7 +20,7 @@ from kerasdebug.checker.memory import Memory
 from kerasdebug.checker.options import Options
 from kerasdebug.checker.outputs import model_outputs, why_outputs_are_unchecked
 from kerasdebug.checker.passes import Passes
-from kerasdebug.checker.sides import SideSpec, open_sides, run_reference
+from kerasdebug.checker.sides import SideSpec, open_sides, run_reference, running_on
 from kerasdebug.diff.judging import harm
 from kerasdebug.diff.judging.forward import judge_rows
 from kerasdebug.diff.judging.limits import Limits
@@ -67,6 +67,8 @@ class Checker:
             memory = Memory(self._backend, self._options.max_memory)
             plain = memory.keep(run_reference(self.sides.reference, subject))
             passes = Passes(self._backend, subject, self.sides, plain, memory)
+            with running_on(passes.target, subject):
+                _ = passes.own
             if self._is_first:
                 self._validate(passes)
                 self._is_first = False
@@ -96,8 +98,9 @@ class Checker:
         feeds = _carried_feeds(passes, outcomes)
         watched = {slot for name in selected for slot in calls[name].slots("out")}
         plan = Plan(frozenset({*passes.output_slots, *watched}), feeds, calls)
-        carried = passes.run(passes.target, plan)
-        output = self._judge_outputs(passes, carried, feeds, judged.values())
+        with running_on(passes.target, passes.subject):
+            carried = passes.run(passes.target, plan)
+        output = self._judge_outputs(passes, carried, feeds, judged)
         if not any(outcome.verdict in FAULTS for outcome in judged.values()):
             is_unexplained = output.verdict in FAULTS and not layers
             if found := is_unexplained and self._bisection.find(passes, output, carried, feeds):
@@ -122,13 +125,14 @@ class Checker:
         passes: Passes,
         watched: Trace,
         feeds: Mapping[Slot, Tensor],
-        rows: Collection[Outcome],
+        rows: Mapping[str, Outcome],
     ) -> Metrics:
         target, plan = (
             passes.target,
             Plan(frozenset(passes.output_slots), feeds, passes.plain.calls),
         )
-        unwatched = watched if target.is_eager else target.run(passes.subject, plan)
+        with running_on(target, passes.subject):
+            unwatched = watched if target.is_eager else target.run(passes.subject, plan)
         if reason := why_outputs_are_unchecked(passes, unwatched, feeds):
             return Metrics("unchecked", cause=reason)
         return self._outputs.judge(model_outputs(passes, unwatched, watched, feeds), rows)

@@ -12,9 +12,10 @@ from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.checker import Checker
 from kerasdebug.checker.oom_retry import OutOfMemoryRetry
 from kerasdebug.checker.options import LayerChoice, Options
-from kerasdebug.checker.sides import places_of
+from kerasdebug.checker.sides import TargetFailed, places_of
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
+from kerasdebug.targets.protocol import ends_the_check
 from kerasdebug.targets.request import Request, eager_defaults
 
 
@@ -54,6 +55,9 @@ def compare(
         max_memory: The bytes of tensors that the check holds in memory. The rest goes to a
             temporary file. The default is a quarter of the machine's memory.
 
+    Returns:
+        A `Report`, with a verdict for each layer and for the outputs.
+
     Raises:
         UsageError: An argument is wrong, or the target can't really run.
     """
@@ -61,16 +65,16 @@ def compare(
         raise UsageError(f"model must be a Keras model, not a {type(model).__name__}.")
     backend = load_backend()
     options = Options.parse(layers, keep_float32, tolerance, gradients, max_memory)
-    ours, theirs = Request.parse(reference, "reference"), Request.parse(target, "target")
-    places = places_of(backend, ours, theirs, eager_defaults(backend), model)
-    if ours.model is not None:
-        model = ours.model  # The rows are the reference's.
+    first, second = Request.parse(reference, "reference"), Request.parse(target, "target")
+    places = places_of(backend, first, second, eager_defaults(backend), model)
+    if first.model is not None:
+        model = first.model  # The rows are the reference's.
     for each in (model, places[1].model):
         if each is not None:
             build_for_input(backend, each, x)
-    if theirs.is_runtime and gradients:
+    if second.is_runtime and gradients:
         raise UsageError(f"target={target!s} has no gradients. Leave gradients= out.")
-    training, gradients = options.modes(training, not theirs.is_runtime)
+    training, gradients = options.modes(training, not second.is_runtime)
     subject = subject_of_input(backend, model, x, training, {})
     _require_examples(subject)
     checker = Checker(backend, subject, places, options)
@@ -81,12 +85,13 @@ def compare(
 
     try:
         report = OutOfMemoryRetry().check(check, x)
-    except UsageError:
-        raise
+    except TargetFailed as error:
+        raise UsageError(str(error)) from error.__cause__
     except Exception as error:
-        raise UsageError(
-            f"The model doesn't run on {checker.sides.target.side} ({brief(error)})."
-        ) from error
+        if not ends_the_check(error):
+            raise
+        side = checker.sides.target.side
+        raise UsageError(f"The check on {side} could not be finished ({brief(error)}).") from error
     finally:
         checker.sides.close()
     if report.note:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import keras
 
@@ -14,7 +15,7 @@ from kerasdebug.checker.rows import KerasRow
 from kerasdebug.diff.judging.limits import coarsest, jitters_for
 from kerasdebug.diff.judging.questions import Arrays, HalfValues, RerunFailed
 from kerasdebug.diff.measure import count_nonfinite
-from kerasdebug.diff.rounding import jitter_size, measure_sensitivity
+from kerasdebug.diff.rounding import Change, jitter_size, measure_sensitivity
 from kerasdebug.targets.second_model import unlike_settings
 
 
@@ -69,6 +70,21 @@ class LayerRow(KerasRow):
             if any(isinstance(x, float) for x in keras.tree.flatten(setting[1])):
                 return setting
         return None
+
+    def overridden_dtype(self) -> tuple[str, bool] | None:
+        if self.kind == "operation" or not self._passes.overrides_dtypes:
+            return None
+        is_mixed = any(coarsest([x.compute_dtype]).is_half for x in self._passes.subject.layers)
+        is_float32 = self._call.operation.compute_dtype == "float32"
+        return self._passes.label(self.name), is_mixed and is_float32
+
+    def with_other_draws(self, keys: Sequence[Slot], change: Change) -> Arrays:
+        operands = self.rounded_operands
+        draws = {slot: operands.tensors[slot] for slot in self._call.slots("draw")}
+        changed = {slot: change(x) for slot, x in draws.items() if x.dtype.kind == "f"}
+        if not changed:
+            return {}
+        return self._run(replace(operands, tensors={**operands.tensors, **changed}), keys)
 
     def rerun(self, key: Slot) -> Array | None:
         return self._run(self.replay.exact, [key]).get(key)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import mmap
 import os
 import tempfile
@@ -13,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.capture.backend import Backend, is_dense_float
+from kerasdebug.capture.backend import Backend, dtype_of, is_dense_float
 from kerasdebug.capture.calls import Plan, Slot, Tensor, Trace
 from kerasdebug.capture.subject import Subject
-from kerasdebug.checker.splitting import split
+from kerasdebug.checker.splitting import bytes_of, split
 from kerasdebug.targets.protocol import Target, ends_the_check
 
 # Smaller tensors cost more to map than to keep.
@@ -26,7 +25,7 @@ _ASSUMED_MEMORY = 16 << 30
 
 @functools.cache
 def default_budget() -> int:
-    """A quarter of the machine's memory, or of the container's."""
+    """Return a quarter of the machine's memory, or of the container's."""
     total = _ASSUMED_MEMORY
     with contextlib.suppress(AttributeError, OSError, ValueError):
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -49,8 +48,9 @@ class Memory:
         self._maps: list[mmap.mmap] = []
 
     def run(self, side: Target, subject: Subject, plan: Plan) -> Trace:
-        """`side.run`, in as many parts as it takes."""
-        parts = split(plan, self._budget // 4) if side.takes_feeds else [plan]
+        """Return the result of `side.run`, made in as many parts as the budget asks for."""
+        is_float64 = side.side.words.endswith("float64")
+        parts = split(plan, self._budget // 4, is_float64) if side.takes_feeds else [plan]
         values: dict[Slot, Tensor] = {}
         for part in parts:
             try:
@@ -66,11 +66,11 @@ class Memory:
         return Trace(calls, values)
 
     def keep(self, trace: Trace) -> Trace:
-        """The same trace, with what doesn't fit on disk."""
+        """Return the same trace, with what doesn't fit on disk."""
         distinct = {id(value): value for value in trace.values.values()}
         spilled, room = {}, self._budget // 2 - sum(self._held.values())
         for key, value in distinct.items():
-            size = 4 * math.prod(value.shape) if is_dense_float(value) else 0
+            size = bytes_of(value.shape, dtype_of(value)) if is_dense_float(value) else 0
             if size < _LEAST_SPILLED or size <= room:
                 room -= size
                 self._held[key] = size

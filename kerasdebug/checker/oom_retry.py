@@ -13,6 +13,8 @@ from kerasdebug.text import count
 
 
 def first_examples(batch: Any, number: int | None) -> Any:
+    """Return a batch cut to its first examples, or whole if `number` is None."""
+
     def first(leaf: Any) -> Any:
         return leaf[:number] if len(getattr(leaf, "shape", ())) else leaf
 
@@ -31,7 +33,7 @@ class OutOfMemoryRetry:
         self._most: int | None = None
 
     def check(self, check: Callable[[Any], Report], batch: Any) -> Report:
-        """Give `check(batch)`, with a `note` if that took fewer examples."""
+        """Return `check(batch)`, with a `note` if that took fewer examples."""
         shapes = (list(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(batch))
         whole = next((int(shape[0]) for shape in shapes if shape), 1)
         while True:

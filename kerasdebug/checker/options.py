@@ -22,6 +22,7 @@ class LayerFilter:
 
     @staticmethod
     def parse(choice: LayerChoice, argument: str) -> "LayerFilter | None":
+        """Return the filter for the value of `argument`, or None for all layers."""
         if choice is None:
             return None
         # A layer is callable too, but no predicate.
@@ -30,15 +31,17 @@ class LayerFilter:
         return LayerFilter(argument, as_patterns(choice, argument))  # type: ignore[arg-type]
 
     def takes(self, row: str, operation: Any, model_name: str) -> bool:
-        """The model's own row goes by the model's name."""
+        """Return whether it selects a row. The model's own row goes by the model's name."""
         if self.predicate is not None:
             return bool(self.predicate(operation))
         return any(matches(p, row) if row else p == model_name for p in self.patterns)
 
     def select(self, calls: Mapping[str, Call], model_name: str) -> set[str]:
+        """Return the names of the rows that it selects."""
         return {row for row, call in calls.items() if self.takes(row, call.operation, model_name)}
 
     def require_matches(self, calls: Mapping[str, Call], model_name: str) -> None:
+        """Raise if a pattern matches no row, or nothing is selected."""
         for pattern in self.patterns:
             if not LayerFilter(self.argument, (pattern,)).select(calls, model_name):
                 raise UsageError(
@@ -51,6 +54,8 @@ class LayerFilter:
 
 @dataclass(frozen=True)
 class Options:
+    """The parsed arguments. `compare` describes each one."""
+
     layers: LayerFilter | None
     keep_float32: LayerFilter | None
     tolerance: float
@@ -65,6 +70,7 @@ class Options:
         gradients: bool | None,
         max_memory: int | None,
     ) -> "Options":
+        """Return the options, or raise a `UsageError` that names the bad one."""
         tolerance = positive_tolerance(tolerance)
         if gradients not in (None, True, False):
             raise UsageError(f"gradients={gradients!r} must be True, False or None.")
@@ -75,6 +81,6 @@ class Options:
         return Options(chosen, keep if keeps_any else None, tolerance, gradients, max_memory)
 
     def modes(self, training: bool, can_train: bool) -> tuple[bool, bool]:
-        """Whether a target is checked in training mode, and whether with gradients."""
+        """Return whether a target is checked in training mode, and whether with gradients."""
         gradients = training if self.gradients is None else bool(self.gradients)
         return training and can_train, gradients and can_train

@@ -54,6 +54,8 @@ def model_outputs(
         reference=expected,
         target=outputs_of(unwatched),
         number_format=floats,
+        batch=lambda: map(backend.to_numpy, passes.subject.inputs.values()),
+        makers={passes.plain.origin(slot).row for slot in slots},
         quantized_format=max(quantized, key=lambda each: each.step, default=None),
         watched=lambda slot: backend.to_numpy(watched.values[slot]),
         rerun=rerun,

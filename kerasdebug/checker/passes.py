@@ -43,6 +43,7 @@ class Passes:
         reference: The side that is taken to be right.
         target: The side that is checked.
         probe: The reference's model in eager float32, on which rounding is studied.
+        overrides_dtypes: Whether a precision word puts every layer of a side in 16 bits.
         plain: The reference's pass with nothing fed to it.
         memory: Keeps the passes within the check's budget.
     """
@@ -52,6 +53,7 @@ class Passes:
     ) -> None:
         self.backend, self.subject, self.plain, self.memory = backend, subject, plain, memory
         self.reference, self.target, self.probe = sides.reference, sides.target, sides.probe
+        self.overrides_dtypes = sides.overrides_dtypes
         self._formats: dict[str, NumberFormat] = {}
 
     def run(self, side: Target, plan: Plan) -> Trace:
@@ -101,6 +103,11 @@ class Passes:
         return [
             s for entry in self.subject.entries for s in self.plain.calls[entry.name].slots("out")
         ]
+
+    @functools.cached_property
+    def inlined(self) -> frozenset[str]:
+        """The calls that only one side makes. Their parents do that work on the other side."""
+        return frozenset(self.expected.calls.keys() ^ self.own.calls.keys())
 
     @functools.cached_property
     def fused_layers(self) -> dict[str, list[str]]:

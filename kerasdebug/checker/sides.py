@@ -1,7 +1,7 @@
 """Sets up the two sides of a comparison, and makes sure that they are what was asked for."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from kerasdebug.capture.calls import ROOT, Call, Plan, Trace
 from kerasdebug.capture.entries import unfit_inputs
 from kerasdebug.capture.subject import Subject, layers_of
 from kerasdebug.checker.options import LayerFilter
-from kerasdebug.errors import UsageError
+from kerasdebug.errors import UsageError, brief
 from kerasdebug.targets.local import LocalTarget, Setup, computing_layers
 from kerasdebug.targets.protocol import Target, ends_the_check
 from kerasdebug.targets.request import REFERENCE_DEFAULTS, Request
@@ -27,27 +27,33 @@ class SideSpec:
     model: Any = None
 
     def model_or(self, first: Any) -> Any:
+        """Return its own model, or else the first one."""
         return first if self.model is None else self.model
 
     def is_same_as(self, other: "SideSpec", model: Any) -> bool:
-        """Whether both would run `model` in just the same way."""
+        """Return whether both would run `model` in just the same way."""
         if self.model_or(model) is not other.model_or(model):
             return False
         layers = computing_layers(self.model_or(model))
-        ours, theirs = (
+        mine, others = (
             (setup.engine, setup.device, setup.execution, setup.policies(layers))
             for setup in (self.setup, other.setup)
         )
-        return ours == theirs
+        return mine == others
 
 
 @dataclass(frozen=True)
 class Sides:
-    """Both sides, and the reference in eager float32, on which rounding is studied."""
+    """Both sides, and the reference in eager float32, on which rounding is studied.
+
+    Attributes:
+        overrides_dtypes: Whether a precision word puts every layer of a side in 16 bits.
+    """
 
     reference: Target
     target: Target
     probe: LocalTarget
+    overrides_dtypes: bool = False
 
     def close(self) -> None:
         self.reference.close()
@@ -57,7 +63,10 @@ class Sides:
 def places_of(
     backend: Backend, reference: Request, target: Request, target_defaults: Words, model: Any
 ) -> tuple[SideSpec, SideSpec]:
-    """Where the reference and the target run. Beside another reference, `model` is the second."""
+    """Return how the reference and the target run.
+
+    If the reference is a model of its own, then `model` is the target.
+    """
     if reference.is_runtime:
         raise UsageError(
             "A runtime can't be the reference, since its layers can't be run one by one. Make it "
@@ -77,7 +86,7 @@ def open_sides(
     keep_float32: LayerFilter | None,
     shares_weights: bool,
 ) -> Sides:
-    """Set up the reference and the target, given in that order."""
+    """Return the sides, ready to run. `places` has the reference's first, then the target's."""
     model = subject.model
     reference, target = places
     home = Setup("cpu:0", "eager", "float32") if reference.setup.engine else reference.setup
@@ -97,25 +106,26 @@ def open_sides(
             "with it by itself."
         )
     with contextlib.ExitStack() as undo:
-        ours: Target = local
+        first_side: Target = local
         if reference.setup.engine:
-            ours = _elsewhere(backend, model, reference.setup, probe)
-            undo.callback(ours.close)
-        theirs: Target = (place := LocalTarget(backend, other, target.setup))
+            first_side = _elsewhere(backend, model, reference.setup, probe)
+            undo.callback(first_side.close)
+        second_side: Target = (place := LocalTarget(backend, other, target.setup))
         if target.setup.engine:
-            theirs = _elsewhere(backend, model, target.setup, probe)
-            undo.callback(theirs.close)
+            second_side = _elsewhere(backend, model, target.setup, probe)
+            undo.callback(second_side.close)
         elif other is not model:
-            theirs = SecondModel(backend, other, place, local, shares_weights)
+            second_side = SecondModel(backend, other, place, local, shares_weights)
         # Only a worker knows its default device, and whether it has the one that was asked for.
-        if ours.side == theirs.side if has_worker else reference.is_same_as(target, model):
+        if first_side.side == second_side.side if has_worker else reference.is_same_as(target, model):
             raise UsageError(
-                f"The target and the reference are both {ours.side}, so there is nothing to "
+                f"The target and the reference are both {first_side.side}, so there is nothing to "
                 "compare. Choose another device, execution or precision, such as "
                 "target='mixed_float16'."
             )
         undo.pop_all()
-    return Sides(ours, theirs, probe)
+    words = (place.setup.precision or "" for place in places)
+    return Sides(first_side, second_side, probe, any(word.endswith("float16") for word in words))
 
 
 def _elsewhere(backend: Backend, model: Any, setup: Setup, probe: LocalTarget) -> Target:
@@ -129,18 +139,46 @@ def _elsewhere(backend: Backend, model: Any, setup: Setup, probe: LocalTarget) -
     return RuntimeTarget(backend, model, setup.engine, probe)
 
 
+class ReferenceFailed(UsageError):
+    """The model doesn't run on the reference. During `fit`, that need not be the user's doing."""
+
+
+class TargetFailed(Exception):
+    """The model as a whole doesn't run on the target."""
+
+
 def run_reference(reference: Target, subject: Subject) -> Trace:
-    """Record a whole pass. Inputs that the model doesn't take are the user's to mend."""
+    """Return a whole pass. Inputs that the model doesn't take are the user's to mend."""
     try:
         return reference.run(subject, Plan())
     except Exception as error:
-        if isinstance(error, UsageError) or ends_the_check(error):
+        if not _is_the_models(error, reference, subject):
             raise
         raise ReferenceFailed(unfit_inputs(subject, error, f" on {reference.side}")) from error
 
 
-class ReferenceFailed(UsageError):
-    """The model doesn't run on the reference. During `fit`, that need not be the user's doing."""
+@contextlib.contextmanager
+def running_on(target: Target, subject: Subject) -> Iterator[None]:
+    """Raise `TargetFailed` for an error that the model itself causes in a pass on the target."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_the_models(error, target, subject):
+            raise
+        raise TargetFailed(f"The model doesn't run on {target.side} ({brief(error)}).") from error
+
+
+def _is_the_models(error: Exception, side: Target, subject: Subject) -> bool:
+    """If the model runs when nothing watches it, the error is a bug in kerasdebug."""
+    if isinstance(error, UsageError) or ends_the_check(error):
+        return False
+    if not isinstance(side, LocalTarget):
+        return True
+    try:
+        side.run(subject, Plan(frozenset(), is_watched=False))
+    except Exception:
+        return True
+    return False
 
 
 def _kept_layers(calls: Mapping[str, Call], keep: LayerFilter, model: Any) -> frozenset[int]:

@@ -7,13 +7,24 @@ from dataclasses import replace
 from kerasdebug.capture.calls import Call, Plan, Slot
 
 
-def split(plan: Plan, most_bytes: int) -> list[Plan]:
-    """Plans that together give what `plan` gives. The sizes come from its guide."""
+def bytes_of(shape: Iterable[int | None], dtype: str | None) -> int:
+    """Return the memory that a tensor takes in a check, which widens 16 bits to float32."""
+    return (8 if dtype == "float64" else 4) * math.prod(1 if x is None else x for x in shape)
+
+
+def split(plan: Plan, most_bytes: int, is_float64: bool = False) -> list[Plan]:
+    """Return plans that together give what `plan` gives.
+
+    The sizes come from its guide, and so do the dtypes unless the side runs in float64.
+    """
     calls, pull = plan.guide, plan.pull
     if not calls or (pull is None and plan.record is None):
         return [plan]
     shapes = pull.shapes if pull else {s: calls[s.row].shapes.get(s, ()) for s in plan.record or ()}
-    sizes = {slot: 4 * math.prod(size or 1 for size in shape) for slot, shape in shapes.items()}
+    sizes = {
+        slot: bytes_of(shape, "float64" if is_float64 else calls[slot.row].dtypes.get(slot))
+        for slot, shape in shapes.items()
+    }
     if sum(sizes.values()) <= most_bytes:
         return [plan]
 

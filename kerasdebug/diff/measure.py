@@ -82,7 +82,10 @@ def measure(
         largest = float(np.max(absolute_difference(reference, target)))
         return _unequal(reference.size, relative_error(reference, target), largest)
 
+    reference, target = _alike(reference, target)
     expected, actual = _matrix(reference, channel_axis), _matrix(target, channel_axis)
+    if noise is not None and reference.dtype.kind == "c":
+        noise = noise * (1 + 1j)
     spread = None if noise is None else _matrix(noise, channel_axis)
     with np.errstate(all="ignore"):
         result = _measure_finite(expected, actual, spread, number_format, limits)
@@ -152,6 +155,7 @@ def relative_error(reference: Array, target: Array) -> float:
         return math.inf
     if reference.dtype.kind in "OSU":
         return float(np.mean(reference != target)) if reference.size else 0.0
+    reference, target = _alike(reference, target)
     expected, actual = _matrix(reference, -1).reshape(-1, 1), _matrix(target, -1).reshape(-1, 1)
     with np.errstate(all="ignore"):
         size, error = _sums_of_squares(expected, actual)
@@ -165,6 +169,12 @@ def relative_error(reference: Array, target: Array) -> float:
 def count_nonfinite(values: Array) -> int:
     """Return how many values are NaN or Inf."""
     return int(np.count_nonzero(~np.isfinite(values))) if values.dtype.kind in "fc" else 0
+
+
+def holds_only_zeros(arrays: Iterable[Array]) -> bool:
+    """Return whether there are floats among these arrays, and all of them are zero."""
+    floats = [x for x in arrays if x.dtype.kind in "fc" and x.size]
+    return bool(floats) and not any(x.any() for x in floats)
 
 
 def largest_finite(arrays: Iterable[Array]) -> float:
@@ -290,11 +300,19 @@ def _sums_of_squares(reference: Array, target: Array) -> tuple[float, float]:
     return size, error
 
 
+def _alike(reference: Array, target: Array) -> tuple[Array, Array]:
+    """Make both complex if one of them is."""
+    if "c" not in (reference.dtype.kind, target.dtype.kind):
+        return reference, target
+    dtype = np.result_type(reference, target)
+    return np.asarray(reference, dtype), np.asarray(target, dtype)
+
+
 def _matrix(values: Array, channel_axis: int) -> Array:
     """View as floats with one column per channel. A vector is one channel."""
     if values.dtype.kind == "c":
-        values = np.stack([values.real, values.imag], axis=-1)
-    elif values.dtype.kind != "f" or values.dtype.itemsize < 4:
+        return np.concatenate([_matrix(part, channel_axis) for part in (values.real, values.imag)])
+    if values.dtype.kind != "f" or values.dtype.itemsize < 4:
         values = values.astype(np.float64)
     if values.ndim < 2 or values.size == 0:
         return values.reshape(-1, 1)

@@ -43,6 +43,9 @@ def jittered(values: Array, seed: int, size: float) -> Array:
     The sign is a hash of the value and whole numbers are left alone, so that ties, zeros and
     token ids survive.
     """
+    if values.dtype.kind == "c":
+        parts = np.ascontiguousarray(values).view(values.real.dtype)
+        return jittered(parts, seed, size).view(values.dtype).reshape(values.shape)
     if values.dtype.kind != "f":
         return values
     width = 8 * values.dtype.itemsize

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -84,7 +84,7 @@ class SessionChecker:
             self._require_really_ran(outcomes)
             self._has_run = True
         carried = self._carried.run(expected | sources)
-        output = self._judge_outputs(sources, expected, carried, outcomes.values())
+        output = self._judge_outputs(sources, expected, carried, outcomes)
 
         def values(index: int) -> LayerValues | None:
             row = rows[index]
@@ -189,7 +189,7 @@ class SessionChecker:
             raise UsageError(f"The target didn't run in {dtype}: no operation gave that dtype.")
 
     def _judge_outputs(
-        self, sources: Values, expected: Values, carried: Values, rows: Collection[Outcome]
+        self, sources: Values, expected: Values, carried: Values, rows: Mapping[str, Outcome]
     ) -> Metrics:
         run, outputs = self._forward.run, self._forward.outputs
         names = [x.name for x in outputs if not run.is_source(x) and x.op not in self._own.errors]
@@ -209,7 +209,9 @@ class SessionChecker:
         ran = (op for op in self._ops if op not in self._own.errors)
         fmt = coarsest(self._sides.number_format(op).name for op in ran)
         target = self._unwatched.run(expected | sources)
-        found = ModelOutputs(reference, target, fmt, (target | carried).__getitem__, rerun)
+        batch = [sources[x.name] for x in self._forward.inputs if x.name in sources]
+        watched = (target | carried).__getitem__
+        found = ModelOutputs(reference, target, fmt, watched, rerun, lambda: batch)
         return self._outputs.judge(found, rows)
 
     @functools.cached_property

@@ -158,6 +158,9 @@ class OperationRow(Row):
     def feeders(self) -> list[str]:
         return [self._forward.maker(x).name for x in self._op.inputs if self._forward.is_live(x)]
 
+    def overridden_dtype(self) -> tuple[str, bool] | None:
+        return (self.name, False) if self._passes.sides.target.place.dtype else None
+
     def rounded(self, keys: Sequence[str]) -> dict[str, tuple[None, Array]]:
         return {key: (None, self._passes.rounded_results(self._op)[key]) for key in keys}
 

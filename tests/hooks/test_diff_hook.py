@@ -155,3 +155,10 @@ def test_a_target_that_compiles_nothing_is_an_error(tmp_path):
             timeline_of(tmp_path, tf.tanh, target="xla")
     finally:
         tf.config.run_functions_eagerly(False)
+
+
+def test_a_run_that_is_all_nan_is_no_pass(tmp_path, capsys):
+    report = timeline_of(tmp_path, lambda x: x * np.nan, [0], target="xla").report(0)
+    assert (report.ok, report.output.verdict) == (False, "unchecked")
+    assert "logits/MatMul" in {x.name for x in report.unchecked}
+    assert "no fault" not in capsys.readouterr().out

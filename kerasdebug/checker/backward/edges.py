@@ -1,6 +1,6 @@
 """Which gradients each row is given, and which it answers for."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,14 +23,17 @@ class Edges:
     wanted: Mapping[Slot, tuple[int, ...]]
 
 
-def edges_of(trace: Trace, reaches_inputs: bool) -> dict[str, Edges]:
-    """The rows that a gradient passes through. A graph only wires them together."""
-    calls, found = trace.calls, {}
+def edges_of(trace: Trace, reaches_inputs: bool, inlined: Container[str] = ()) -> dict[str, Edges]:
+    """Return the rows that a gradient passes through. A graph only wires them together.
+
+    An `inlined` row counts as part of its parent's own code.
+    """
+    calls, found = {name: call for name, call in trace.calls.items() if name not in inlined}, {}
     live = _live_slots(trace, reaches_inputs)
     for name, call in calls.items():
         if call.is_graph:
             continue
-        children = [calls[child] for child in call.children]
+        children = [calls[child] for child in call.children if child in calls]
         given = [*call.slots("out"), *(slot for child in children for slot in child.slots("in"))]
         taken = [*call.slots("in"), *(slot for child in children for slot in child.slots("out"))]
         wanted = {slot: tuple(trace.values[slot].shape) for slot in taken if slot in live}
@@ -42,7 +45,7 @@ def edges_of(trace: Trace, reaches_inputs: bool) -> dict[str, Edges]:
 
 
 def gradient_format(passes: Passes, name: str, edges: Edges) -> NumberFormat:
-    """A gradient is also rounded to the dtype of the tensor that it belongs to."""
+    """Return the format of a row's gradients, which are also rounded to their tensors' dtypes."""
     traces = (passes.expected, passes.own)
     dtypes = [t.calls[name].dtypes.get(slot) for t in traces for slot in edges.wanted]
     forward = passes.number_format(name)
@@ -50,12 +53,12 @@ def gradient_format(passes: Passes, name: str, edges: Edges) -> NumberFormat:
 
 
 def own_weights(call: Call, calls: Mapping[str, Call]) -> dict[Slot, Any]:
-    """A row's trainable float weights, less those of the rows below it."""
-    theirs = {id(w) for child in call.children for w in _weights(calls[child])}
+    """Return a row's trainable float weights, less those of the rows below it."""
+    below = {id(w) for child in call.children if child in calls for w in _weights(calls[child])}
     return {
         Slot(call.name, "weight", position): weight
         for position, weight in enumerate(_weights(call))
-        if weight.trainable and weight.dtype in FORMATS and id(weight) not in theirs
+        if weight.trainable and weight.dtype in FORMATS and id(weight) not in below
     }
 
 

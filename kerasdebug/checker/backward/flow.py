@@ -35,7 +35,7 @@ class Flow:
     is_real: bool
 
     def lifted_for(self, edges: Edges) -> "Flow":
-        """The same, unless a row's gradients are too small for float16 at a scale that we chose."""
+        """Return it scaled up for a row whose gradients float16 would lose at the scale we chose."""
         slots = [slot for slot in (*edges.given, *edges.wanted) if slot in self.gradients]
         if self.is_real or not slots:
             return self
@@ -54,6 +54,7 @@ class FlowFinder:
         self._scale = 1.0
 
     def find(self, passes: Passes, edges: Mapping[str, Edges], objective: Objective) -> Flow:
+        """Return the gradients at these rows' edges."""
         expected, to_numpy = passes.expected, passes.backend.to_numpy
         unscaled, is_real = objective.start(passes.backend, expected)
         losses = [slot for slot in expected.values if slot.role == "loss"]
@@ -71,8 +72,7 @@ class FlowFinder:
             gradients |= {slot: start[slot] for slot in losses}
             return Flow(start, gradients, scale, is_real and objective.scale is not None)
 
-        shared = (item for item in edges.items() if item[0] in passes.own.calls)
-        formats = (gradient_format(passes, *item) for item in shared)
+        formats = (gradient_format(passes, *item) for item in edges.items())
         if all(fmt.largest > limits.FORMATS["float16"].largest for fmt in formats):
             return run(1.0)
         ceiling = objective.scale if is_real and objective.scale is not None else _MAX_SCALE

@@ -51,7 +51,7 @@ class LayerGradients(GradientRow):
         if any(new is not old for new, old in zip(request, self._last_request, strict=True)):
             subject, plan = self.forward.replay.request(request[1], [])
             with as_rerun():
-                pull = Pull(upstream, self.shapes, is_cut=True)
+                pull = Pull(upstream, self.shapes, True, passes.inlined)
                 found = place.run(subject, replace(plan, pull=pull)).values
             self._last_request = request
             self._last_result = {slot: passes.backend.to_numpy(x) for slot, x in found.items()}
@@ -69,8 +69,7 @@ class LayerGradients(GradientRow):
         return self.forward.pair(key) if is_recorded else None
 
     def upstream_dtype(self, key: Slot) -> str | None:
-        call = self._passes.own.calls.get(key.row)
-        return call.dtypes.get(key) if call else None
+        return self._passes.own.calls[key.row].dtypes.get(key)
 
     def comes_from_loss(self, key: Slot) -> bool:
         return any(np.array_equal(self.upstream[key], start) for start in self._start.values())

@@ -1,6 +1,8 @@
 """Runs the backward passes of a check, and hands each row to the judge."""
 
+import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -25,7 +27,8 @@ class BackwardRunner:
     def __init__(self, limits: Limits) -> None:
         self._judge = GradientJudge(limits)
         self._flows = FlowFinder()
-        self._raised: dict[str, str] = {}
+        self._raised: dict[str, str] = {}  # What each row's gradient raised on the target.
+        self._may_retry = False
 
     def check(
         self,
@@ -43,9 +46,10 @@ class BackwardRunner:
         edges = {
             name: row
             for name, row in edges.items()
-            if name in forward and name in passes.own.calls and not passes.own.calls[name].error
+            if name in forward and not passes.own.calls[name].error
             if any(slot in flow.gradients for slot in row.given)
         }
+        self._may_retry = True
         rows = (LayerGradients(passes, name, row, flow) for name, row in edges.items())
         run_target = functools.partial(self._own_gradients, passes, edges)
         results = self._judge.judge(rows, forward, run_target)
@@ -58,7 +62,7 @@ class BackwardRunner:
     def _reference_flow(
         self, passes: Passes, objective: Objective
     ) -> tuple[dict[str, Edges], Flow]:
-        edges = edges_of(passes.expected, objective.reaches_inputs)
+        edges = edges_of(passes.expected, objective.reaches_inputs, passes.inlined)
         try:
             with as_rerun():
                 return edges, self._flows.find(passes, edges, objective)
@@ -77,19 +81,27 @@ class BackwardRunner:
     ) -> Iterator[tuple[str, Arrays | str]]:
         """One pass for all rows. If it raises, it is halved until the rows to blame are found."""
 
-        def run(rows: list[str]) -> dict[Slot, Tensor]:
+        def run_together(rows: list[str]) -> dict[Slot, Tensor]:
             seeds = {slot: seed for name in rows for slot, seed in upstream[name].items()}
             shapes = {slot: shape for name in rows for slot, shape in edges[name].wanted.items()}
-            plan = replace(passes.own_plan, pull=Pull(seeds, shapes, is_cut=True))
+            plan = replace(passes.own_plan, pull=Pull(seeds, shapes, True, passes.inlined))
+            with as_rerun():
+                return dict(passes.run(passes.target, plan).values) if rows else {}
+
+        def run(rows: list[str]) -> dict[Slot, Tensor]:
             try:
-                with as_rerun():
-                    return dict(passes.run(passes.target, plan).values) if rows else {}
+                return run_together(rows)
             except RerunFailed as error:
                 if len(rows) > 1:
                     return run(rows[: len(rows) // 2]) | run(rows[len(rows) // 2 :])
                 self._raised[rows[0]] = str(error)
                 return {}
 
+        if self._may_retry:  # The error may have come from an earlier check's batch alone.
+            self._may_retry = False
+            with contextlib.suppress(RerunFailed):
+                run_together([name for name in edges if name in self._raised])
+                self._raised.clear()
         # Always the same rows, so that a compiled pass is used again.
         found, to_numpy = run([x for x in edges if x not in self._raised]), passes.backend.to_numpy
         for name in wanted:
@@ -100,12 +112,21 @@ class BackwardRunner:
     def _carried_errors(
         self, passes: Passes, edges: Mapping[str, Edges], flow: Flow, feeds: Mapping[Slot, Tensor]
     ) -> dict[str, float]:
-        has_stand_ins = any(slot.role == "out" for slot in feeds)
-        if has_stand_ins or self._raised or not edges:  # The gradient doesn't get through.
-            return {}
+        """For the rows that the gradient reaches before it meets one that raises or is replaced."""
+        calls = passes.expected.calls
+        blocked = {*self._raised, *(slot.row for slot in feeds if slot.role == "out")}
+        later = set(itertools.takewhile(lambda name: name not in blocked, reversed([*calls])))
+        for name, call in calls.items():  # A parent finishes late, but starts before its sublayers.
+            if name not in later and call.parent is not None:
+                later.discard(call.parent)
+        edges = {name: row for name, row in edges.items() if name in later}
         shapes = {slot: shape for row in edges.values() for slot, shape in row.wanted.items()}
-        plan = Plan(feeds=feeds, guide=passes.expected.calls, pull=Pull(flow.start, shapes))
-        found = passes.run(passes.target, plan).values
+        plan = Plan(feeds=feeds, guide=calls, pull=Pull(flow.start, shapes))
+        try:
+            with as_rerun():
+                found = passes.run(passes.target, plan).values if edges else {}
+        except RerunFailed:  # Each row's own gradient has been judged, and that stands.
+            return {}
 
         def error(row: Edges) -> float:
             passes.memory.trim()

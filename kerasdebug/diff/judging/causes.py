@@ -134,7 +134,12 @@ def thrown_off(fmt: NumberFormat, shift: float, has_whole_inputs: bool = False) 
 
 def to_float32(row: Row) -> str:
     """Return the advice that takes a row out of 16 bits."""
-    return _TO_FLOAT32[row.kind]
+    if (overridden := row.overridden_dtype()) is None:
+        return _TO_FLOAT32[row.kind]
+    name, is_float32_already = overridden
+    if is_float32_already:
+        return f"the precision word overrides its dtype='float32', so pass keep_float32={name!r}"
+    return f"{_TO_FLOAT32[row.kind]}, and check that with keep_float32={name!r}"
 
 
 def raised(error: str, what: str = "it") -> Judgement:

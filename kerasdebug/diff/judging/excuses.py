@@ -9,9 +9,15 @@ import numpy as np
 
 from kerasdebug.arrays import Array
 from kerasdebug.diff.judging.evidence import RowEvidence, is_decision
-from kerasdebug.diff.judging.limits import FORMATS
+from kerasdebug.diff.judging.limits import (
+    DRAW_NUDGE_STEPS,
+    FORMATS,
+    SUSPICIOUS_NOISE,
+    THRESHOLD_JUMP,
+)
 from kerasdebug.diff.judging.outcomes import OK, Outcome, RuleTable, unchecked
-from kerasdebug.diff.measure import measure, measure_flips, relative_error
+from kerasdebug.diff.judging.questions import Arrays
+from kerasdebug.diff.measure import largest_of, measure, measure_flips, relative_error, rms_of
 from kerasdebug.diff.rounding import rounded
 
 _RANDOM = unchecked("it draws random numbers that can't be handed to the other side.")
@@ -66,6 +72,55 @@ def rounding_residue(evidence: RowEvidence) -> Outcome | None:
     return evidence.second_outcome(_RESIDUE) if is_residue else None
 
 
+def flipped_draws(evidence: RowEvidence) -> Outcome | None:
+    """In 16 bits, a random draw near a threshold may land on its other side, as in DropPath."""
+    row, keys = evidence.row, evidence.failed
+    if not row.number_format.is_half:
+        return None
+
+    def nudged(steps: float) -> Arrays:
+        size = steps * row.number_format.step
+        return row.with_other_draws(keys, lambda draws: draws + size * np.maximum(1, np.abs(draws)))
+
+    runs = [nudged(steps) for steps in (-DRAW_NUDGE_STEPS, 0, DRAW_NUDGE_STEPS)]
+    nearest, has_threshold = {}, False
+    for key in keys:
+        pair = row.pair(key)
+        if any(key not in run or run[key].shape != pair.target.shape for run in runs):
+            return None
+        choices = [run[key].astype(np.float64) for run in runs]
+        jump = largest_of([choices[-1] - choices[0]])
+        has_threshold |= jump > THRESHOLD_JUMP * rms_of(pair.reference)
+        nearest[key] = np.choose(np.argmin([np.abs(x - pair.target) for x in choices], 0), choices)
+    if not has_threshold:
+        return None
+    measured = {k: evidence.measure(k, x, evidence.sensitivity.get(k)) for k, x in nearest.items()}
+    if evidence.failing(measured):
+        return None
+    outcome = evidence.outcome(OK)
+    return replace(outcome, final=measured[outcome.key], is_random=True)
+
+
+def unrepeatable(evidence: RowEvidence) -> Outcome | None:
+    """Running the row by itself gives other values each time, or others than inside the model."""
+    row, look, key = evidence.row, evidence.second, evidence.second.key
+    # Fresh random numbers in each jittered run would pass for a great deal of noise.
+    if look.passes and look.measured.limit <= SUSPICIOUS_NOISE * evidence.first[key].limit:
+        return None
+
+    def agree(one: Array | None, other: Array | None) -> bool:
+        # Not equality: a GPU may add in another order each time.
+        return one is None or other is None or measure(one, other, FORMATS["float32"]).within_limits
+
+    once = row.rerun(key)
+    if row.reruns_on_reference and agree(row.pair(key).reference, once):
+        return None
+    if not agree(once, row.rerun(key)):
+        return replace(evidence.second_outcome(_RANDOM), is_random=True)
+    cause = "it differs, but gives other values again when it runs alone."
+    return evidence.second_outcome(unchecked(cause)) if row.reruns_on_reference else None
+
+
 def rounding(evidence: RowEvidence) -> Outcome | None:
     """Rounding the operands, and the noise that this causes, explain the difference."""
     look = evidence.second
@@ -107,23 +162,6 @@ def too_sensitive(evidence: RowEvidence) -> Outcome | None:
     return evidence.second_outcome(unchecked(cause)) if evidence.second.passes else None
 
 
-def unrepeatable(evidence: RowEvidence) -> Outcome | None:
-    """Running the row by itself gives other values each time, or others than inside the model."""
-    row, key = evidence.row, evidence.second.key
-
-    def agree(one: Array | None, other: Array | None) -> bool:
-        # Not equality: a GPU may add in another order each time.
-        return one is None or other is None or measure(one, other, FORMATS["float32"]).within_limits
-
-    once = row.rerun(key)
-    if row.reruns_on_reference and agree(row.pair(key).reference, once):
-        return None
-    if not agree(once, row.rerun(key)):
-        return replace(evidence.second_outcome(_RANDOM), is_random=True)
-    cause = "it differs, but gives other values again when it runs alone."
-    return evidence.second_outcome(unchecked(cause)) if row.reruns_on_reference else None
-
-
 # The first that applies decides. Those that need no rerun come first.
 EXCUSES = RuleTable[RowEvidence](
     (
@@ -132,10 +170,11 @@ EXCUSES = RuleTable[RowEvidence](
         nan_input,
         lost_input,
         rounding_residue,
+        flipped_draws,
+        unrepeatable,
         rounding,
         tiny_probabilities,
         near_ties,
         too_sensitive,
-        unrepeatable,
     )
 )

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from kerasdebug.diff.judging import causes, quantized
+from kerasdebug.diff.judging.doubts import DOUBTS
 from kerasdebug.diff.judging.evidence import RowEvidence
 from kerasdebug.diff.judging.excuses import EXCUSES
 from kerasdebug.diff.judging.limits import Limits
@@ -57,7 +58,7 @@ def _judge(evidence: RowEvidence, explain: bool) -> Outcome:
     if not evidence.first:
         return Outcome(OK)  # It only hands tensors on.
     if not evidence.failed:
-        return evidence.outcome(_judge_agreement(evidence))
+        return DOUBTS.decide(evidence) or evidence.outcome(OK)
     try:
         if excused := EXCUSES.decide(evidence):
             return excused
@@ -65,12 +66,3 @@ def _judge(evidence: RowEvidence, explain: bool) -> Outcome:
     except RerunFailed as error:
         cause = f"it differs, but raised when run alone to find out why ({error})."
         return evidence.outcome(unchecked(cause))
-
-
-def _judge_agreement(evidence: RowEvidence) -> Judgement:
-    """Values that agree may still prove nothing."""
-    if setting := evidence.row.different_draw_setting():
-        return Judgement("wrong", "draws different random numbers", f"{causes.sides(*setting)}.")
-    if next(iter(evidence.first.values())).is_void:
-        return unchecked("from the same inputs, it gives nothing but NaN or Inf on both sides.")
-    return OK

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
 from kerasdebug.diff.judging import causes, gradient_causes
+from kerasdebug.diff.judging.doubts import all_zeros
 from kerasdebug.diff.judging.gradient_causes import Trials
 from kerasdebug.diff.judging.gradient_evidence import GradientEvidence
 from kerasdebug.diff.judging.limits import Limits
@@ -22,7 +23,8 @@ _FED_LOST = unchecked("it is fed a gradient that float16 has already lost.")
 
 def forward_not_ok(evidence: GradientEvidence) -> Outcome | None:
     """Different outputs have different gradients."""
-    if (verdict := evidence.forward.verdict) == "ok":
+    verdict = evidence.forward.verdict
+    if verdict == "ok" or evidence.forward.rule == all_zeros.__name__:
         return None
     state = "at fault" if verdict in FAULTS else "unchecked"
     return evidence.look.outcome(unchecked(f"its forward pass is {state}."))
@@ -32,6 +34,12 @@ def rounding(evidence: GradientEvidence) -> Outcome | None:
     """Rounding the operands, and the noise that this causes, explain the difference."""
     evidence.take_second_look()
     return None if evidence.look.failed else _judge_agreement(evidence)
+
+
+def flipped_draws(evidence: GradientEvidence) -> Outcome | None:
+    """The sides took different branches for some examples, by chance."""
+    cause = "rounding moved a random draw across a threshold, so its gradient differs by chance."
+    return evidence.look.outcome(unchecked(cause)) if evidence.forward.is_random else None
 
 
 def nan_operand(evidence: GradientEvidence) -> Outcome | None:
@@ -47,7 +55,7 @@ def lost_gradient(evidence: GradientEvidence) -> Outcome | None:
 
 # For gradients that fail their first look. The first that applies decides.
 GRADIENT_EXCUSES = RuleTable[GradientEvidence](
-    (forward_not_ok, rounding, nan_operand, lost_gradient)
+    (forward_not_ok, rounding, flipped_draws, nan_operand, lost_gradient)
 )
 
 

@@ -98,6 +98,8 @@ TINY_LAYER_ELEMENTS = 4  # An output with fewer elements is tiny.
 OUTPUT_JITTERS = 4
 GROUP_JITTERS = 8  # A rounded weight moves all examples alike, so each jitter is one sample.
 DRAW_NUDGE_STEPS = 2.0  # How near a threshold a random draw must be for rounding to flip it.
+THRESHOLD_JUMP = 0.25  # A nudged draw that moves the output by this share has crossed one.
+SUSPICIOUS_NOISE = 64.0  # Noise that widens a limit this many times may be chance instead.
 
 # The model's outputs.
 REMEASURE_AT_GROWTH = 2.0  # Their noise is reused until their error has grown this many times.

@@ -1,10 +1,11 @@
 """Decides whether the model's outputs agree, in a run on the target in which nothing is watched."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kerasdebug.arrays import Array
+from kerasdebug.diff.judging.doubts import all_zeros
 from kerasdebug.diff.judging.limits import (
     OUTPUT_JITTERS,
     QUANTIZED,
@@ -14,7 +15,7 @@ from kerasdebug.diff.judging.limits import (
 )
 from kerasdebug.diff.judging.outcomes import Outcome
 from kerasdebug.diff.judging.questions import Arrays, Key
-from kerasdebug.diff.measure import Measurement, measure, relative_error
+from kerasdebug.diff.measure import Measurement, holds_only_zeros, measure, relative_error
 from kerasdebug.diff.records import FAULTS, Metrics, Verdict
 from kerasdebug.diff.rounding import Change, jitter_size, measure_sensitivity, rounded
 from kerasdebug.text import count
@@ -31,6 +32,8 @@ class ModelOutputs:
         watched: Returns one output from a run on the target in which every row was watched.
         rerun: Returns the reference's outputs with a change applied to the weights and to every
             row's output. Given None, it changes nothing.
+        batch: Returns the model's inputs.
+        makers: The rows that compute the outputs.
         quantized_format: The coarsest format of any quantized row.
         nan_weight: Returns a weight that training has turned NaN, if there is one.
     """
@@ -40,6 +43,8 @@ class ModelOutputs:
     number_format: NumberFormat
     watched: Callable[[Key], Array]
     rerun: Callable[[Change | None], Arrays]
+    batch: Callable[[], Iterable[Array]] = tuple
+    makers: Collection[str] = ()
     quantized_format: NumberFormat | None = None
     nan_weight: Callable[[], str | None] = lambda: None
 
@@ -55,10 +60,11 @@ class OutputJudge:
         self._noise_limits: dict[Key, float] = {}
         self._errors_then: dict[Key, float] = {}
 
-    def judge(self, outputs: ModelOutputs, rows: Collection[Outcome]) -> Metrics:
-        """Return the metrics of the worst output. `rows` are the outcomes of the same check."""
+    def judge(self, outputs: ModelOutputs, outcomes: Mapping[str, Outcome]) -> Metrics:
+        """Return the metrics of the worst output. `outcomes` are the rows' in the same check."""
         if outputs.reference.keys() - outputs.target.keys():
             return Metrics("wrong", symptom="differ", cause="the target gives fewer outputs.")
+        rows = outcomes.values()
         has_faults = any(row.verdict in FAULTS for row in rows)
         measured = {key: self._measure(outputs, key, has_faults) for key in outputs.reference}
         if all(found.is_void for found in measured.values()):
@@ -71,7 +77,7 @@ class OutputJudge:
         metrics = self._metrics(worst, outputs.quantized_format or outputs.number_format)
         if metrics.verdict in FAULTS and not has_faults and (weight := outputs.nan_weight()):
             return Metrics("unchecked", cause=f"{weight} has already turned NaN.")
-        return metrics
+        return _with_coverage(metrics, outputs, outcomes) if metrics.verdict == "ok" else metrics
 
     def _measure(self, outputs: ModelOutputs, key: Key, has_faults: bool) -> Measurement:
         expected, actual = outputs.reference[key], outputs.target[key]
@@ -157,3 +163,19 @@ class OutputJudge:
             symptom="" if verdict == "ok" else "differ",
             cause=cause,
         )
+
+
+def _with_coverage(metrics: Metrics, outputs: ModelOutputs, rows: Mapping[str, Outcome]) -> Metrics:
+    """Outputs that agree say nothing about rows that saw only zeros, or that were replaced."""
+    if any(row.rule == all_zeros.__name__ for row in rows.values()):
+        if holds_only_zeros(outputs.batch()):
+            return Metrics("unchecked", cause="the batch is all zeros; pass real examples.")
+        if holds_only_zeros(outputs.reference.values()):
+            return Metrics("unchecked", cause="they are all zeros, on both sides.")
+    replaced = [name for name, row in rows.items() if row.is_random and row.verdict == "unchecked"]
+    if last := next((name for name in replaced if name in outputs.makers), None):
+        return Metrics("unchecked", cause=f"they come from {last}, which draws random numbers.")
+    if not replaced or metrics.cause:
+        return metrics
+    cause = f"{replaced[0]} is random, so the layers behind it were given the reference's values."
+    return replace(metrics, cause=cause)

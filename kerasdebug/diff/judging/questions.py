@@ -63,8 +63,6 @@ class Row(ABC):
         obstacle: Why it has no values to compare, as a sentence, if that is so.
         quantized: How its tensors are quantized, for those that are.
         is_random: Whether it draws random numbers that both sides can't share.
-        forced_policy: "float32" or "any" if a precision word overrides its dtype: the former
-            where the model itself keeps it in float32 among 16-bit layers.
         reruns_on_reference: Whether `rerun` runs just as the reference does.
     """
 
@@ -74,7 +72,6 @@ class Row(ABC):
     obstacle: str | None = None
     quantized: Mapping[Key, Quantization] = {}
     is_random: bool = False
-    forced_policy: Literal["float32", "any"] | None = None
     reruns_on_reference: bool = False
 
     @property
@@ -128,6 +125,13 @@ class Row(ABC):
 
     def different_draw_setting(self) -> tuple[str, object, object] | None:
         """Return (name, reference's, target's) for a setting that its shared draws would hide."""
+        return None
+
+    def overridden_dtype(self) -> tuple[str, bool] | None:
+        """Return its name for `keep_float32`, if a precision word overrides its own dtype.
+
+        With the name comes whether the model already keeps it in float32 among 16-bit layers.
+        """
         return None
 
     def known_difference(self) -> str | None:
