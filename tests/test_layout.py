@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -61,3 +62,15 @@ def test_reading_needs_neither_keras_nor_a_backend(folder):
 
 def test_nothing_imports_what_keras_keeps_private():
     assert not [path for path, name in imports(ROOT / "kerasdebug") if name[:2] == ["keras", "src"]]
+
+
+def test_no_two_classes_share_a_name():
+    paths = [*(ROOT / "kerasdebug").rglob("*.py"), *(ROOT / "tb_plugin" / PLUGIN).rglob("*.py")]
+    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, uses in names.items() if uses > 1]
+
+
+def test_the_judge_imports_nothing_that_runs_a_model():
+    names = (name for _, name in imports(ROOT / "kerasdebug/diff/judging"))
+    assert {name[1] for name in names if name[0] == "kerasdebug"} <= {"diff", *LOOSE}

@@ -134,12 +134,13 @@ class Pull:
         seeds: The gradient to hand to the tensor that arrives at each of these slots.
         shapes: The slots whose gradients are wanted. One that no gradient reaches may be left out
             of the trace.
-        is_cut: Whether gradients stop at every row's edge, so that each row gets only its seeds.
+        cut_at: The rows at whose edges gradients stop, so that each gets only its own seeds. Any
+            other row counts as part of its parent's own code.
     """
 
     seeds: Mapping[Slot, Tensor]
     shapes: Mapping[Slot, tuple[int, ...]]
-    is_cut: bool = False
+    cut_at: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ class Plan:
         perturb: Changes every layer's float outputs. For eager passes only.
         pull: The gradients to take.
         skipped: Rows that are not run, since the feeds have all of their outputs.
+        is_watched: If false, no call is a row, so the model runs as it does without kerasdebug.
     """
 
     record: frozenset[Slot] | None = None
@@ -162,6 +164,7 @@ class Plan:
     perturb: Callable[[Tensor], Tensor] | None = None
     pull: Pull | None = None
     skipped: frozenset[str] = frozenset()
+    is_watched: bool = True
 
 
 @dataclass(frozen=True)

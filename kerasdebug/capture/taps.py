@@ -40,7 +40,7 @@ class GradientTaps:
             return leaving
         self.seed(slot, arriving)
         tapped = leaving
-        if self._pull.is_cut and leaving is arriving:
+        if slot.row in self._pull.cut_at and leaving is arriving:
             tapped = keras.ops.stop_gradient(tapped)
         if slot in self._pull.shapes and _fits(tapped, self._pull.shapes[slot]):
             tapped = self._mark(slot, tapped)

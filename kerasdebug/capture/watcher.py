@@ -62,7 +62,7 @@ class Watcher:
         self._frames: list[_Frame] = []
         self._name_outermost: Callable[[Any], str] = lambda operation: ROOT
         self._scope: Any = None
-        self._is_hiding = False
+        self._is_hiding = not plan.is_watched
 
     def run(self, entry: EntryCall, inputs: Mapping[Slot, Tensor]) -> None:
         """Call an entry on its inputs."""
@@ -257,7 +257,9 @@ class Watcher:
         for slot in slots:
             is_float = keras.backend.is_float_dtype(guide.dtypes[slot])
             call.dtypes[slot] = (is_float and call.compute_dtype) or guide.dtypes[slot]
-            tensors.append(self._fed(slot, self._plan.feeds, call.dtypes[slot]))
+            fed = self._fed(slot, self._plan.feeds, call.dtypes[slot])
+            # The parent still answers for the gradient that it hands to this output.
+            tensors.append(self._taps.at(slot, fed, fed) if self._taps else fed)
         return tensors
 
     def _note(self, call: Call, role: Role, at: int, tensor: Tensor, frame: _Frame | None) -> Slot:

@@ -16,7 +16,7 @@ from kerasdebug.diff.judging.limits import coarsest, jitters_for
 from kerasdebug.diff.judging.questions import Arrays, HalfValues, RerunFailed
 from kerasdebug.diff.measure import count_nonfinite
 from kerasdebug.diff.rounding import Change, jitter_size, measure_sensitivity
-from kerasdebug.targets.second_model import unlike_settings
+from kerasdebug.targets.settings import unlike_settings
 
 
 class LayerRow(KerasRow):

@@ -105,9 +105,9 @@ class Passes:
         ]
 
     @functools.cached_property
-    def inlined(self) -> frozenset[str]:
-        """The calls that only one side makes. Their parents do that work on the other side."""
-        return frozenset(self.expected.calls.keys() ^ self.own.calls.keys())
+    def shared_rows(self) -> frozenset[str]:
+        """The calls that both sides make. A fused path may do a sublayer's work without it."""
+        return frozenset(self.expected.calls.keys() & self.own.calls.keys())
 
     @functools.cached_property
     def fused_layers(self) -> dict[str, list[str]]:

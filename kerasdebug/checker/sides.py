@@ -117,7 +117,11 @@ def open_sides(
         elif other is not model:
             second_side = SecondModel(backend, other, place, local, shares_weights)
         # Only a worker knows its default device, and whether it has the one that was asked for.
-        if first_side.side == second_side.side if has_worker else reference.is_same_as(target, model):
+        if (
+            first_side.side == second_side.side
+            if has_worker
+            else reference.is_same_as(target, model)
+        ):
             raise UsageError(
                 f"The target and the reference are both {first_side.side}, so there is nothing to "
                 "compare. Choose another device, execution or precision, such as "

@@ -34,7 +34,7 @@ def split(plan: Plan, most_bytes: int, is_float64: bool = False) -> list[Plan]:
 
     by_row: dict[str | None, list[Slot]] = {name: [] for name in (None, *calls)}
     for slot in shapes:
-        by_row[owner(slot, "out") if pull and pull.is_cut else slot.row].append(slot)
+        by_row[owner(slot, "out") if pull and pull.cut_at else slot.row].append(slot)
     parts: list[list[Slot]] = [[]]
     taken = 0
     for slots in by_row.values():
@@ -49,7 +49,7 @@ def split(plan: Plan, most_bytes: int, is_float64: bool = False) -> list[Plan]:
         if pull is None:
             return _with_needed_feeds(replace(plan, record=frozenset(slots)), slots)
         part = replace(pull, shapes={slot: pull.shapes[slot] for slot in slots})
-        if not pull.is_cut:
+        if not pull.cut_at:
             return replace(plan, pull=part)
         rows = {owner(slot, "out") for slot in slots}
         seeds = {slot: seed for slot, seed in pull.seeds.items() if owner(slot, "in") in rows}

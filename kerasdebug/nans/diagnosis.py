@@ -173,7 +173,7 @@ class StepDiagnosis:
             return NanOrigin("nan_loss", None, evidence, AVOID_ZERO)
         seeds |= {s: keras.ops.ones_like(x) for s, x in trace.values.items() if s.role == "loss"}
         seeds = {slot: seed * (objective.scale or 1.0) for slot, seed in seeds.items()}
-        edges = edges_of(trace, objective.reaches_inputs)
+        edges = edges_of(trace, trace.calls, objective.reaches_inputs)
         shapes = {slot: shape for row in edges.values() for slot, shape in row.wanted.items()}
         given = (slot for row in edges.values() for slot in row.given if slot.role != "loss")
         shapes |= {slot: tuple(trace.values[slot].shape) for slot in given}

@@ -202,9 +202,10 @@ class LocalTarget(Target):
                 calls, (values,) = watch(*parts)
             else:
                 entries = tuple((entry.name, repr(entry.arguments)) for entry in subject.entries)
-                pulled = pull and (frozenset(pull.shapes), pull.is_cut)
+                pulled = pull and (frozenset(pull.shapes), pull.cut_at)
                 settings = settings_of(subject.layers)
-                depends_on = (entries, settings, subject.draw_seed, plan.record, pulled)
+                watched = plan.is_watched, plan.record, pulled
+                depends_on = (entries, settings, subject.draw_seed, watched)
                 calls, (values,) = self._runs.call(watch, parts, self.setup.execution, depends_on)
         return Trace(calls, values)
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from kerasdebug.capture.backend import Backend
-from kerasdebug.capture.calls import ROOT, Call, Plan, Slot, Trace
+from kerasdebug.capture.calls import ROOT, Call, Plan, Pull, Slot, Trace
 from kerasdebug.capture.structure import structure_of
 from kerasdebug.capture.subject import Subject, layers_of
 from kerasdebug.capture.wiring import links_of, untangled
@@ -93,7 +93,8 @@ class SecondModel(Target):
         renamed = Plan(record, _rename(plan.feeds, theirs), _rename_calls(plan.guide, theirs))
         if pull := plan.pull:
             seeds, shapes = _rename(pull.seeds, theirs), _rename(pull.shapes, theirs)
-            renamed = replace(renamed, pull=replace(pull, seeds=seeds, shapes=shapes))
+            cut_at = frozenset(theirs[name] for name in pull.cut_at if name in theirs)
+            renamed = replace(renamed, pull=Pull(seeds, shapes, cut_at))
         trace = self._place.run(replace(ours, draw_names=first_names), renamed)
         calls = _rename_calls(trace.calls, first_names)
         for call in (call for call in trace.calls.values() if call.global_draws):

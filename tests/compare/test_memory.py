@@ -209,3 +209,20 @@ def test_a_row_that_runs_alone_takes_its_own_weights_and_those_that_its_code_rea
 
     monkeypatch.setattr(LocalTarget, "run", counted)
     assert most_placed(1) == most_placed(6)
+
+
+@only_on("tensorflow")
+def test_the_budget_counts_all_eight_bytes_of_float64(monkeypatch):
+    model = chain(X, *(layers.Dense(64, "tanh") for _ in range(8)))
+    given, run = [], LocalTarget.run
+
+    def measured(self, subject, plan):
+        trace = run(self, subject, plan)
+        if plan.guide and self.setup.precision == "float64":
+            tensors = {id(value): value for value in trace.values.values()}.values()
+            given.append(sum(value.numpy().nbytes for value in tensors))
+        return trace
+
+    monkeypatch.setattr(LocalTarget, "run", measured)
+    kd.compare(model, X, "float64", max_memory=4 * 2**19).assert_ok(strict=True)
+    assert max(given) == 2**19  # A pass may record a quarter of the budget: two layers' outputs.

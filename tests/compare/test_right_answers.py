@@ -22,7 +22,11 @@ def twins(build, x=X):
 
 def test_a_batch_of_zeros_proves_nothing_even_behind_a_softmax():
     def build(is_faulty):
-        return layers.Dense(4, name="dense"), Scaled(1.0 + is_faulty, name="scale"), layers.Softmax()
+        return (
+            layers.Dense(4, name="dense"),
+            Scaled(1.0 + is_faulty, name="scale"),
+            layers.Softmax(),
+        )
 
     report = kd.compare(*twins(build, 0 * X))
     assert names(report.unchecked) == ["dense", "scale"]
@@ -86,7 +90,9 @@ class SkipsSome(layers.Layer):
 
 def test_a_draw_that_rounding_flips_is_no_fault_and_hides_none():
     x = normal(2048, 4)
-    healthy = kd.compare(chain(x, SkipsSome(name="skip"), layers.Dense(2)), x, "mixed_bfloat16", training=True)
+    healthy = kd.compare(
+        chain(x, SkipsSome(name="skip"), layers.Dense(2)), x, "mixed_bfloat16", training=True
+    )
     values = healthy.values(0)
     assert np.abs(values.target - values.reference).max() > 0.3  # An example really flipped.
     assert (healthy.ok, row(healthy, "skip").forward.verdict) == (True, "ok")
@@ -204,7 +210,7 @@ def test_following_the_advice_for_a_precision_word_clears_the_fault(dtype):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(checker, "judge_rows"), (Watcher, "_exchange"), (Watcher, "_fed")]
+    ("owner", "name"), [(checker, "judge_rows"), (Watcher, "_exchange"), (Watcher, "_note")]
 )
 def test_a_bug_of_ours_is_not_blamed_on_the_model(owner, name, monkeypatch):
     model = chain(X, layers.Dense(2))

@@ -23,12 +23,12 @@ class Edges:
     wanted: Mapping[Slot, tuple[int, ...]]
 
 
-def edges_of(trace: Trace, reaches_inputs: bool, inlined: Container[str] = ()) -> dict[str, Edges]:
-    """Return the rows that a gradient passes through. A graph only wires them together.
+def edges_of(trace: Trace, rows: Container[str], reaches_inputs: bool) -> dict[str, Edges]:
+    """Return those of `rows` that a gradient passes through. A graph only wires them together.
 
-    An `inlined` row counts as part of its parent's own code.
+    Any other call counts as part of its parent's own code.
     """
-    calls, found = {name: call for name, call in trace.calls.items() if name not in inlined}, {}
+    calls, found = {name: call for name, call in trace.calls.items() if name in rows}, {}
     live = _live_slots(trace, reaches_inputs)
     for name, call in calls.items():
         if call.is_graph:

@@ -35,7 +35,7 @@ class Flow:
     is_real: bool
 
     def lifted_for(self, edges: Edges) -> "Flow":
-        """Return it scaled up for a row whose gradients float16 would lose at the scale we chose."""
+        """Return it scaled up for a row whose gradients float16 would lose at this scale."""
         slots = [slot for slot in (*edges.given, *edges.wanted) if slot in self.gradients]
         if self.is_real or not slots:
             return self

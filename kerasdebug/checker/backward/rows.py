@@ -51,7 +51,7 @@ class LayerGradients(GradientRow):
         if any(new is not old for new, old in zip(request, self._last_request, strict=True)):
             subject, plan = self.forward.replay.request(request[1], [])
             with as_rerun():
-                pull = Pull(upstream, self.shapes, True, passes.inlined)
+                pull = Pull(upstream, self.shapes, passes.shared_rows)
                 found = place.run(subject, replace(plan, pull=pull)).values
             self._last_request = request
             self._last_result = {slot: passes.backend.to_numpy(x) for slot, x in found.items()}

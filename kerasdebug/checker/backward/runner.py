@@ -62,7 +62,7 @@ class BackwardRunner:
     def _reference_flow(
         self, passes: Passes, objective: Objective
     ) -> tuple[dict[str, Edges], Flow]:
-        edges = edges_of(passes.expected, objective.reaches_inputs, passes.inlined)
+        edges = edges_of(passes.expected, passes.shared_rows, objective.reaches_inputs)
         try:
             with as_rerun():
                 return edges, self._flows.find(passes, edges, objective)
@@ -84,7 +84,7 @@ class BackwardRunner:
         def run_together(rows: list[str]) -> dict[Slot, Tensor]:
             seeds = {slot: seed for name in rows for slot, seed in upstream[name].items()}
             shapes = {slot: shape for name in rows for slot, shape in edges[name].wanted.items()}
-            plan = replace(passes.own_plan, pull=Pull(seeds, shapes, True, passes.inlined))
+            plan = replace(passes.own_plan, pull=Pull(seeds, shapes, passes.shared_rows))
             with as_rerun():
                 return dict(passes.run(passes.target, plan).values) if rows else {}
 
