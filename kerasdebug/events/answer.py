@@ -68,7 +68,9 @@ class Answer:
 
 def conclude(timeline: Timeline, overview: Overview) -> Answer:
     """Find the culprit and the step at which it began, or say what was checked."""
-    tallies = {phase: _Tally(overview, phase) for phase in _PHASES[: 1 + overview.has_backward]}
+    tallies = {
+        phase: _CheckCounts(overview, phase) for phase in _PHASES[: 1 + overview.has_backward]
+    }
     faults = [
         Fault(overview.rows[i].name, phase, timeline.steps[tally.first_fault[i]], tally.faults[i])
         for phase, tally in tallies.items()
@@ -76,7 +78,7 @@ def conclude(timeline: Timeline, overview: Overview) -> Answer:
     ]
     faults.sort(key=lambda fault: fault.step)
     checked = _checked_layers(overview)
-    outputs = int(np.sum(_Tally(overview, "output").judged))
+    outputs = int(np.sum(_CheckCounts(overview, "output").judged))
     totals = faults, checked, _gaps(timeline, overview, tallies)
 
     # Reading a whole check is slow, and only these can change the verdict.
@@ -116,7 +118,7 @@ def _checked_layers(overview: Overview) -> int:
     return int(is_checked.sum())
 
 
-class _Tally:
+class _CheckCounts:
     """For each row: how often it was judged, at fault and unchecked, and in which checks."""
 
     def __init__(self, overview: Overview, part: str) -> None:
@@ -136,7 +138,9 @@ class _Tally:
                 self.last_gap[row] = first + int(np.flatnonzero(unchecked[:, row])[-1])
 
 
-def _gaps(timeline: Timeline, overview: Overview, tallies: dict[Phase, _Tally]) -> list[Unchecked]:
+def _gaps(
+    timeline: Timeline, overview: Overview, tallies: dict[Phase, _CheckCounts]
+) -> list[Unchecked]:
     gaps = []
     for phase, tally in tallies.items():
         for check in sorted(set(tally.last_gap.values())):

@@ -41,7 +41,7 @@ class _SavedTensor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _SavedCall:
+class _ConfigCall:
     entry: Entry
     inputs: Sequence[_SavedTensor]
     args: Sequence[Any] = ()
@@ -60,7 +60,7 @@ def read_config(model: Any, format: str, weights: WeightFinder = lambda path: ()
     else:
         inputs = builder.add_inputs(_built_shapes(model))
         name = str(model["config"].get("name", "model"))
-        outputs = [builder.add_layer(_SavedCall(model, ()), inputs, name, None, ())]
+        outputs = [builder.add_layer(_ConfigCall(model, ()), inputs, name, None, ())]
         notes = ("A subclassed model's file has no graph. Use kerasdebug.describe(model, x).",)
     return Structure(builder.finished(), tuple(outputs), format, notes)
 
@@ -113,7 +113,7 @@ class _Builder:
 
     def add_layer(
         self,
-        call: _SavedCall,
+        call: _ConfigCall,
         inputs: Sequence[Source],
         name: str,
         parent: str | None,
@@ -166,7 +166,7 @@ class _Builder:
         return self.add_inputs([shape], _name(entry), str(config.get("dtype") or ""))[0]
 
 
-_Graph = tuple[dict[tuple[str, int], _SavedCall], list[_SavedTensor], list[_SavedTensor]]
+_Graph = tuple[dict[tuple[str, int], _ConfigCall], list[_SavedTensor], list[_SavedTensor]]
 
 
 def _functional(model: Entry) -> _Graph:
@@ -194,7 +194,7 @@ def _functional(model: Entry) -> _Graph:
                 first = node if isinstance(node[0], str) else node[0]
                 extra = first[3] if isinstance(first, list) and len(first) == 4 else {}
                 args, kwargs = (), {k: v for k, v in extra.items() if not tensors(v)}
-            calls[name, number] = _SavedCall(entry, tensors(node), args, kwargs)
+            calls[name, number] = _ConfigCall(entry, tensors(node), args, kwargs)
     return calls, tensors(config["input_layers"]), tensors(config["output_layers"])
 
 
@@ -204,13 +204,13 @@ def _sequential(model: Entry) -> _Graph:
         first = entries[0]["config"] if entries else {}
         shape = first.get("batch_input_shape") or next(iter(_built_shapes(model)), None)
         entries.insert(0, {"class_name": "InputLayer", "config": {"batch_shape": shape}})
-    calls: dict[tuple[str, int], _SavedCall] = {}
+    calls: dict[tuple[str, int], _ConfigCall] = {}
     counts: Counter[str] = Counter()
     chain: list[_SavedTensor] = []
     for entry in entries:
         name, shapes = _name(entry), _built_shapes(entry)
         stated = Output(_shape(shapes[0])) if len(shapes) == 1 and not counts[name] else None
-        calls[name, counts[name]] = _SavedCall(
+        calls[name, counts[name]] = _ConfigCall(
             entry, [t._replace(stated=stated) for t in chain[-1:]]
         )
         chain.append(_SavedTensor(name, counts[name], 0))
@@ -219,7 +219,7 @@ def _sequential(model: Entry) -> _Graph:
 
 
 def _running_order(
-    calls: Mapping[tuple[str, int], _SavedCall], outputs: Sequence[_SavedTensor]
+    calls: Mapping[tuple[str, int], _ConfigCall], outputs: Sequence[_SavedTensor]
 ) -> list[tuple[str, int]]:
     """Keras runs the calls that are farthest from the outputs first, and so numbers the rows."""
     depths: dict[tuple[str, int], int] = {}

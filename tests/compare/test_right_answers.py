@@ -145,10 +145,12 @@ class FlakyGradient(layers.Layer):
     is_broken = True
 
     def call(self, x):
+        is_half = self.compute_dtype == "bfloat16"
+
         @ops.custom_gradient
         def identity(x):
             def backward(*args, upstream=None):
-                if self.compute_dtype == "bfloat16" and FlakyGradient.is_broken:
+                if is_half and FlakyGradient.is_broken:
                     raise RuntimeError("no kernel for this batch")
                 return args[0] if upstream is None else upstream
 
@@ -193,7 +195,7 @@ def test_fresh_draws_are_not_counted_as_rounding_noise():
         rng = np.random.default_rng(0)
 
         def call(self, x):
-            return x * self.factor + ops.cast(self.rng.normal(0, 1e-4, X.shape), "float32")
+            return x * self.factor + ops.cast(self.rng.normal(0, 1e-4, 8), "float32")
 
     report = kd.compare(*twins(lambda is_faulty: [Trembles(1 + 0.01 * is_faulty, name="layer")]))
     assert "random" in row(report, "layer").cause

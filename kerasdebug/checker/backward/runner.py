@@ -85,8 +85,14 @@ class BackwardRunner:
             seeds = {slot: seed for name in rows for slot, seed in upstream[name].items()}
             shapes = {slot: shape for name in rows for slot, shape in edges[name].wanted.items()}
             plan = replace(passes.own_plan, pull=Pull(seeds, shapes, passes.shared_rows))
+            if not rows:
+                return {}
             with as_rerun():
-                return dict(passes.run(passes.target, plan).values) if rows else {}
+                trace = passes.run(passes.target, plan)
+            # JAX makes a layer's gradient function during its call, which then gets a stand-in.
+            if errors := [x.error for name, x in trace.calls.items() if x.error and name in rows]:
+                raise RerunFailed(errors[0])
+            return dict(trace.values)
 
         def run(rows: list[str]) -> dict[Slot, Tensor]:
             try:
