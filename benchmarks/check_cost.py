@@ -116,12 +116,12 @@ def plain_time(build: Callable[[], tuple[Any, Any]], target: str, gradients: boo
 class TimedDiff(kd.DiffCallback):
     """Times each check, and counts the passes that it traces."""
 
-    def _look(self, step: int, moment: Any) -> None:
+    def _on_due_step(self, step: int, upcoming: Any) -> None:
         compile_pass = load_backend().compile
         load_backend().compile = lambda *args: self.traces.append(step) or compile_pass(*args)
         start = now()
         try:
-            super()._look(step, moment)
+            super()._on_due_step(step, upcoming)
         finally:
             del load_backend().compile
         self.times.append(now() - start)

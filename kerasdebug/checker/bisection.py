@@ -36,8 +36,8 @@ class Bisection:
                 relative_error(to_numpy(values[s]), to_numpy(trace.values[s])) for s in slots
             )
 
-        is_watching_enough = error_of(watched) <= output.limit
-        if not is_watching_enough and not passes.target.takes_feeds:
+        is_fusion_fault = error_of(watched) <= output.limit
+        if not is_fusion_fault and not passes.target.takes_feeds:
             return None
 
         with progress("finding the layer by bisection") as show:
@@ -45,7 +45,7 @@ class Bisection:
             def error_with(count: int) -> float:
                 show(f"{count} of {len(rows)} layers")
                 slots = [slot for name in rows[:count] for slot in calls[name].slots("out")]
-                if is_watching_enough:
+                if is_fusion_fault:
                     plan = Plan(frozenset([*finals, *slots]), feeds, calls)
                 else:
                     exact = passes.with_masks_and_draws({slot: values[slot] for slot in slots})
@@ -57,4 +57,4 @@ class Bisection:
         if found is None:
             return None
         self._last = rows[found[0]]
-        return self._last, found[1], is_watching_enough
+        return self._last, found[1], is_fusion_fault

@@ -23,6 +23,7 @@ from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.sides import SideSpec, open_sides, run_reference, running_on
 from kerasdebug.diff.judging import harm
 from kerasdebug.diff.judging.forward import judge_rows
+from kerasdebug.diff.judging.gradients import GradientResult
 from kerasdebug.diff.judging.limits import Limits
 from kerasdebug.diff.judging.model_outputs import OutputJudge
 from kerasdebug.diff.judging.outcomes import Outcome
@@ -104,9 +105,9 @@ class Checker:
         if not any(outcome.verdict in FAULTS for outcome in judged.values()):
             is_unexplained = output.verdict in FAULTS and not layers
             if found := is_unexplained and self._bisection.find(passes, output, carried, feeds):
-                name, error, is_fused = found
+                name, error, is_fusion_fault = found
                 outcomes[name] = harm.blame_bisected(
-                    row_of(name), outcomes[name], output, error, is_fused
+                    row_of(name), outcomes[name], output, error, is_fusion_fault
                 )
             else:
                 error = output.carried_error
@@ -142,7 +143,7 @@ class Checker:
         passes: Passes,
         outcomes: Mapping[str, Outcome],
         forward: Mapping[str, Metrics],
-        backward: Mapping[str, Metrics],
+        gradients: Mapping[str, GradientResult],
         output: Metrics,
     ) -> Report:
         calls = passes.expected.calls
@@ -150,6 +151,7 @@ class Checker:
             run = functools.partial(self.sides.probe.run, passes.subject)
             self._lines = lines_of(untangled(self._backend, run, passes.plain))
         rows, slots = [], {}
+        backward = {name: result.metrics for name, result in gradients.items()}
         has_root = ROOT in calls and _root_is_a_row(calls, outcomes, backward.get(ROOT))
         numbered = [name for name in calls if name != ROOT or has_root]
         for index, name in enumerate(numbered):

@@ -61,7 +61,11 @@ def times(factor):
     return lambda upstream, *_: upstream * np.float32(factor)
 
 
-def judge_gradients(row, forward=None, tolerance=1.0, error=None):
+def judge_gradients(*args, **kwargs):
+    return gradient_result(*args, **kwargs).metrics
+
+
+def gradient_result(row, forward=None, tolerance=1.0, error=None):
     def run_target(upstream, wanted):
         yield "row", error or {"x": row._sides["target"](upstream["row"]["y"], None, None)}
 

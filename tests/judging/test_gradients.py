@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from kerasdebug.diff.judging.causes import RAISES
+from kerasdebug.diff.judging.gradients import GRADIENT_DOUBTS, GRADIENT_EXCUSES
 from kerasdebug.diff.judging.limits import FORMATS
 from kerasdebug.diff.judging.outcomes import OK, Judgement, Outcome
 from kerasdebug.diff.judging.questions import RerunFailed, TensorPair
-from tests.judging.fakes import ZIGZAG, FakeGradients, X, judge_gradients, times
+from tests.judging.fakes import ZIGZAG, FakeGradients, X, gradient_result, judge_gradients, times
 
 SAME = times(1)
 FLOAT32 = FORMATS["float32"]
@@ -22,6 +23,46 @@ def doubles_unless(condition):
 def noisy(level):
     """A reference that any jitter moves by `level` times the jitter's own size."""
     return lambda upstream, _, change: upstream + (level * (change(X / 3) - X / 3) if change else 0)
+
+
+def blurred(upstream, *_):
+    return upstream + 0.01 * ZIGZAG
+
+
+DOUBLED = FakeGradients(SAME, times(2))
+SATURATED = TensorPair(0 * X + 0.99, 0 * X + 0.99)
+# For each rule: a row that it decides, the outcome of that row's forward pass, and the verdict.
+RULES = {
+    "nan_upstream": (FakeGradients(times(0), times(0), upstream=X * np.nan), None, "unchecked"),
+    "saturated": (
+        FakeGradients(SAME, times(2), "bfloat16", output_pair=SATURATED),
+        None,
+        "unchecked",
+    ),
+    "all_nan": (FakeGradients(times(np.nan), times(np.nan)), None, "unchecked"),
+    "too_small_or_noisy": (FakeGradients(times(1e-9), times(0), "float16"), None, "unchecked"),
+    "forward_not_ok": (DOUBLED, Outcome(Judgement("wrong")), "unchecked"),
+    "rounding": (FakeGradients(noisy(1e3), blurred), None, "ok"),
+    "flipped_draws": (DOUBLED, Outcome(OK, is_random=True), "unchecked"),
+    "nan_operand": (FakeGradients(SAME, times(2), has_nonfinite_operands=True), None, "unchecked"),
+    "lost_gradient": (
+        FakeGradients(SAME, times(np.nan), "float16", 1e-9 * X, upstream_dtype="float16"),
+        None,
+        "unchecked",
+    ),
+}
+
+
+def test_every_rule_has_a_case():
+    rules = *GRADIENT_DOUBTS.rules, *GRADIENT_EXCUSES.rules
+    assert list(RULES) == [rule.__name__ for rule in rules]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_rule_decides_its_case(rule):
+    row, forward, verdict = RULES[rule]
+    result = gradient_result(row, forward)
+    assert (result.rule, result.metrics.verdict) == (rule, verdict)
 
 
 def test_equal_gradients_agree_and_a_factor_is_named():
@@ -58,7 +99,7 @@ def test_rounded_operands_explain_a_difference():
 
 @pytest.mark.parametrize(("level", "verdict"), [(1, "wrong"), (1e3, "ok"), (1e5, "unchecked")])
 def test_noise_excuses_a_difference_until_zeros_would_pass(level, verdict):
-    row = FakeGradients(noisy(level), lambda upstream, *_: upstream + 0.01 * ZIGZAG)
+    row = FakeGradients(noisy(level), blurred)
     assert judge_gradients(row).verdict == verdict
 
 
@@ -70,8 +111,7 @@ def test_a_relu_that_rounding_flips_is_left_out(output, verdict):
 
 
 def test_saturated_outputs_say_nothing_of_the_slope_in_16_bits():
-    outputs = TensorPair(0 * X + 0.99, 0 * X + 0.99)
-    found = judge_gradients(FakeGradients(SAME, times(2), "bfloat16", output_pair=outputs))
+    found = judge_gradients(FakeGradients(SAME, times(2), "bfloat16", output_pair=SATURATED))
     assert (found.verdict, "saturated" in found.cause) == ("unchecked", True)
 
 

@@ -13,7 +13,7 @@ from kerasdebug.checker.backward.edges import Edges, edges_of
 from kerasdebug.checker.backward.flow import Flow, FlowFinder
 from kerasdebug.checker.backward.rows import LayerGradients
 from kerasdebug.checker.passes import Passes, as_rerun
-from kerasdebug.diff.judging.gradients import GradientJudge
+from kerasdebug.diff.judging.gradients import GradientJudge, GradientResult
 from kerasdebug.diff.judging.limits import Limits
 from kerasdebug.diff.judging.outcomes import Outcome
 from kerasdebug.diff.judging.questions import Arrays, RerunFailed
@@ -36,13 +36,14 @@ class BackwardRunner:
         forward: Mapping[str, Outcome],
         objective: Objective,
         carried_feeds: Mapping[Slot, Tensor],
-    ) -> dict[str, Metrics]:
-        """Return the metrics of each row in `forward` that a gradient passes through."""
+    ) -> dict[str, GradientResult]:
+        """Return the result of each row in `forward` that a gradient passes through."""
         try:
             edges, flow = self._reference_flow(passes, objective)
         except RerunFailed as error:
             cause = f"the model has no gradient on the reference ({error})."
-            return dict.fromkeys(forward, Metrics("unchecked", symptom="is unchecked", cause=cause))
+            metrics = Metrics("unchecked", symptom="is unchecked", cause=cause)
+            return dict.fromkeys(forward, GradientResult(metrics))
         edges = {
             name: row
             for name, row in edges.items()
@@ -55,8 +56,8 @@ class BackwardRunner:
         results = self._judge.judge(rows, forward, run_target)
         carried = self._carried_errors(passes, edges, flow, carried_feeds)
         return {
-            name: replace(metrics, carried_error=carried.get(name, math.nan))
-            for name, metrics in results.items()
+            name: replace(x, metrics=replace(x.metrics, carried_error=carried.get(name, math.nan)))
+            for name, x in results.items()
         }
 
     def _reference_flow(

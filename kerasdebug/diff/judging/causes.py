@@ -138,7 +138,7 @@ def to_float32(row: Row) -> str:
         return _TO_FLOAT32[row.kind]
     name, is_float32_already = overridden
     if is_float32_already:
-        return f"the precision word overrides its dtype='float32', so pass keep_float32={name!r}"
+        return f"the chosen precision overrides its dtype='float32', so pass keep_float32={name!r}"
     return f"{_TO_FLOAT32[row.kind]}, and check that with keep_float32={name!r}"
 
 

@@ -32,7 +32,7 @@ class SecondLook:
         measured: Its difference.
         shift: How far rounding the operands alone moves it.
         is_thrown_off: Whether that shift is over its limit.
-        passes: Whether it is not, and every tensor passes its tests.
+        passes: Whether the shift is within its limit, and every tensor passes its tests.
     """
 
     key: Key
@@ -192,7 +192,7 @@ class RowEvidence:
         return references, shifts
 
     def _passes(self, found: Measurement) -> bool:
-        is_tiny = found.size < MIN_ELEMENTS_FOR_SHARES and found.limit < self.limits.zeros_pass
+        is_tiny = found.size < MIN_ELEMENTS_FOR_SHARES and found.limit < self.limits.meaningless
         return found.within_limits and (found.error <= self.limits.own_error or is_tiny)
 
     def _worst(self, measured: Measurements) -> Key:

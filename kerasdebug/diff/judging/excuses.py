@@ -124,7 +124,7 @@ def unrepeatable(evidence: RowEvidence) -> Outcome | None:
 def rounding(evidence: RowEvidence) -> Outcome | None:
     """Rounding the operands, and the noise that this causes, explain the difference."""
     look = evidence.second
-    is_telling = look.measured.limit < evidence.limits.zeros_pass or look.measured.error == 0
+    is_telling = look.measured.limit < evidence.limits.meaningless or look.measured.error == 0
     # What is left of a quantized tensor is weighed later, by its harm.
     is_cleared = look.passes and (is_telling or look.key in evidence.row.quantized)
     return evidence.second_outcome(OK) if is_cleared else None

@@ -42,6 +42,11 @@ class GradientLook:
         return [key for key in failed if key not in self.zero_in_theory]
 
     @property
+    def is_zero(self) -> bool:
+        """Whether every finite value of the reference's gradients is zero."""
+        return not any(found.reference_rms for found in self.measured.values())
+
+    @property
     def worst(self) -> Key:
         """The gradient to report. One that is zero in theory says little."""
         failed = self.failed
@@ -109,8 +114,8 @@ class GradientEvidence:
             upstream, variation, self.row.rerun("target", upstream, variation), fmt
         )
 
-    def mask_open_slopes(self) -> bool:
-        """Zero the upstream gradient where the two sides' outputs leave the slope open.
+    def zero_upstream_at_kinks(self) -> bool:
+        """Zero the upstream gradient where rounding has flipped a ReLU or saturated an output.
 
         Returns:
             Whether there was any such place.
@@ -118,7 +123,7 @@ class GradientEvidence:
         found = False
         for key, gradient in self.upstream.items():
             if pair := self.row.output_pair(key):
-                places = _open_slopes(pair, self.row.forward.number_format)
+                places = _kinks_and_saturation(pair, self.row.forward.number_format)
                 if gradient[places].any():
                     self._zero(key, places)
                     found = True
@@ -243,7 +248,7 @@ def _with_noise(found: Measurement, fmt: NumberFormat, noise: float, flips: floa
     )
 
 
-def _open_slopes(pair: TensorPair, fmt: NumberFormat) -> Array:
+def _kinks_and_saturation(pair: TensorPair, fmt: NumberFormat) -> Array:
     """Outputs that differ in sign or in having reached a cap, or nearly saturate in 16 bits."""
     reference, target = pair.reference, pair.target
     if reference.shape != target.shape or not reference.size:

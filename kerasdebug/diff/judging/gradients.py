@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kerasdebug.diff.judging import causes, gradient_causes
-from kerasdebug.diff.judging.doubts import all_zeros
+from kerasdebug.diff.judging.doubts import DOUBTS
 from kerasdebug.diff.judging.gradient_causes import Trials
 from kerasdebug.diff.judging.gradient_evidence import GradientEvidence
 from kerasdebug.diff.judging.limits import Limits
 from kerasdebug.diff.judging.outcomes import OK, Outcome, RuleTable, unchecked
-from kerasdebug.diff.judging.questions import Arrays, GradientRow, RerunFailed
+from kerasdebug.diff.judging.questions import Arrays, GradientRow, RerunFailed, TensorPair
 from kerasdebug.diff.measure import rms_of
 from kerasdebug.diff.records import FAULTS, Metrics
 
@@ -24,14 +24,17 @@ _FED_LOST = unchecked("it is fed a gradient that float16 has already lost.")
 def forward_not_ok(evidence: GradientEvidence) -> Outcome | None:
     """Different outputs have different gradients."""
     verdict = evidence.forward.verdict
-    if verdict == "ok" or evidence.forward.rule == all_zeros.__name__:
+    if verdict == "ok" or (verdict == "unchecked" and DOUBTS.has_decided(evidence.forward)):
         return None
     state = "at fault" if verdict in FAULTS else "unchecked"
     return evidence.look.outcome(unchecked(f"its forward pass is {state}."))
 
 
 def rounding(evidence: GradientEvidence) -> Outcome | None:
-    """Rounding the operands, and the noise that this causes, explain the difference."""
+    """Rounding the operands, and the noise that this causes, explain the difference.
+
+    From here on, `evidence.look` is the second look.
+    """
     evidence.take_second_look()
     return None if evidence.look.failed else _judge_agreement(evidence)
 
@@ -59,6 +62,69 @@ GRADIENT_EXCUSES = RuleTable[GradientEvidence](
 )
 
 
+def nan_upstream(evidence: GradientEvidence) -> Outcome | None:
+    """Nothing was left once the NaN and Inf that arrive were zeroed."""
+    judgement = unchecked("it is fed a gradient of NaN or Inf.")
+    return (
+        evidence.look.outcome(judgement) if evidence.look.is_zero and evidence.is_fed_nan else None
+    )
+
+
+def saturated(evidence: GradientEvidence) -> Outcome | None:
+    """Nothing was left once the saturated outputs were left out."""
+    judgement = unchecked("its outputs are saturated, where 16 bits hold nothing of the slope.")
+    return (
+        evidence.look.outcome(judgement) if evidence.look.is_zero and evidence.is_masked else None
+    )
+
+
+def all_nan(evidence: GradientEvidence) -> Outcome | None:
+    """It holds no number on either side."""
+    look = evidence.look
+    if not (look.is_zero and any(found.is_void for found in look.measured.values())):
+        return None
+    return look.outcome(unchecked("its gradient is nothing but NaN or Inf, on both sides."))
+
+
+def too_small_or_noisy(evidence: GradientEvidence) -> Outcome | None:
+    """The limits are so wide that a gradient of all zeros would agree too."""
+    look, row = evidence.look, evidence.row
+    limits = (found.limit for found in look.measured.values() if found.reference_rms)
+    if look.is_zero or any(limit < evidence.limits.meaningless for limit in limits):
+        return None
+    largest = max(look.reference.values(), key=rms_of)
+    if not evidence.is_lost(largest, row.number_format.name):
+        cause = "its gradient is too sensitive to rounding for any difference to mean something."
+        return look.outcome(unchecked(cause))
+    if evidence.is_fed_lost_gradient:
+        return look.outcome(_FED_LOST)
+    if row.loss_scale is not None:
+        return look.outcome(gradient_causes.underflow(rms_of(largest), row.loss_scale))
+    cause = "its gradient is too small for float16, beside those of the other layers."
+    return look.outcome(unchecked(cause))
+
+
+# For gradients that agree, at the first look or at the second. The first that applies decides.
+GRADIENT_DOUBTS = RuleTable[GradientEvidence](
+    (nan_upstream, saturated, all_nan, too_small_or_noisy)
+)
+
+
+@dataclass(frozen=True)
+class GradientResult:
+    """The verdict on one row's gradients.
+
+    Attributes:
+        metrics: What a report shows.
+        rule: The name of the excuse or doubt that decided, if one did.
+        pair: At a fault, both sides' values of the worst gradient.
+    """
+
+    metrics: Metrics
+    rule: str = ""
+    pair: TensorPair | None = None
+
+
 class GradientJudge:
     """Judges the gradients of one model on one target, check after check.
 
@@ -72,29 +138,34 @@ class GradientJudge:
 
     def judge(
         self, rows: Iterable[GradientRow], forward: Mapping[str, Outcome], run_target: RunTarget
-    ) -> dict[str, Metrics]:
-        """Return the metrics of each row. `forward` has the outcomes of their forward pass."""
+    ) -> dict[str, GradientResult]:
+        """Return the result of each row. `forward` has the outcomes of their forward pass."""
         evidence = {
             row.forward.name: GradientEvidence(row, forward[row.forward.name], self._limits)
             for row in rows
         }
         for name in self._flipping & evidence.keys():
-            evidence[name].mask_open_slopes()
+            evidence[name].zero_upstream_at_kinks()
         upstream = {name: each.upstream for name, each in evidence.items()}
-        results: dict[str, Metrics] = {}
+        results: dict[str, GradientResult] = {}
         while evidence:
             for name, gradients in run_target(upstream, list(evidence)):
                 if isinstance(gradients, str):
                     outcome = Outcome(causes.raised(gradients, "its gradient"))
                 else:
                     evidence[name].take_first_look(gradients)
-                    if _may_have_flipped(evidence[name]) and evidence[name].mask_open_slopes():
+                    if (
+                        _may_have_flipped(evidence[name])
+                        and evidence[name].zero_upstream_at_kinks()
+                    ):
                         self._flipping.add(name)
                         continue  # The target runs again, for all such rows at once.
                     outcome = self._judge(name, evidence[name])
-                # Dropping the evidence frees the row's reruns.
-                metrics = outcome.metrics(math.nan, evidence.pop(name).look.pair)
-                results[name] = replace(metrics, channel_ratio=math.nan, element_ratio=math.nan)
+                look = evidence.pop(name).look  # Dropping the evidence frees the row's reruns.
+                metrics = outcome.metrics(math.nan, look.pair)
+                metrics = replace(metrics, channel_ratio=math.nan, element_ratio=math.nan)
+                pair = look.pair(outcome.key) if outcome.verdict in FAULTS else None
+                results[name] = GradientResult(metrics, outcome.rule, pair)
         return results
 
     def _judge(self, name: str, evidence: GradientEvidence) -> Outcome:
@@ -121,25 +192,4 @@ def _may_have_flipped(evidence: GradientEvidence) -> bool:
 
 
 def _judge_agreement(evidence: GradientEvidence) -> Outcome:
-    """Gradients that agree prove nothing if all zeros would agree too."""
-    look, row = evidence.look, evidence.row
-    nonzero = [found for found in look.measured.values() if found.reference_rms]
-    if not nonzero and evidence.is_fed_nan:
-        return look.outcome(unchecked("it is fed a gradient of NaN or Inf."))
-    if not nonzero and evidence.is_masked:
-        cause = "its outputs are saturated, where 16 bits hold nothing of the slope."
-        return look.outcome(unchecked(cause))
-    if not nonzero and any(found.is_void for found in look.measured.values()):
-        return look.outcome(unchecked("its gradient is nothing but NaN or Inf, on both sides."))
-    if not nonzero or any(found.limit < evidence.limits.zeros_pass for found in nonzero):
-        return look.outcome(OK)
-    largest = max(look.reference.values(), key=rms_of)
-    if not evidence.is_lost(largest, row.number_format.name):
-        cause = "its gradient is too sensitive to rounding for any difference to mean something."
-        return look.outcome(unchecked(cause))
-    if evidence.is_fed_lost_gradient:
-        return look.outcome(_FED_LOST)
-    if row.loss_scale is not None:
-        return look.outcome(gradient_causes.underflow(rms_of(largest), row.loss_scale))
-    cause = "its gradient is too small for float16, beside those of the other layers."
-    return look.outcome(unchecked(cause))
+    return GRADIENT_DOUBTS.decide(evidence) or evidence.look.outcome(OK)

@@ -91,19 +91,19 @@ def bisect(
 
 
 def blame_bisected(
-    row: Row, outcome: Outcome, output: Metrics, error: float, is_watching_enough: bool
+    row: Row, outcome: Outcome, output: Metrics, error: float, is_fusion_fault: bool
 ) -> Outcome:
     """Return the fault of the row that `bisect` found.
 
-    The remedy was to keep the row's output exact or, if `is_watching_enough`, only to read it.
+    The remedy was to keep the row's output exact or, if `is_fusion_fault`, only to read it.
     """
     effect = "differ in NaN or Inf" if output.nonfinite else f"are {as_share(error)} off"
     unless = f"the outputs {effect} unless its output is "
-    unless += "read" if is_watching_enough else "kept exact"
+    unless += "read" if is_fusion_fault else "kept exact"
     if outcome.verdict != "ok":
         symptom = "makes the outputs differ"
         cause = f"it can't be judged by itself, but {unless}; run it alone on both sides."
-    elif is_watching_enough:
+    elif is_fusion_fault:
         symptom = "goes wrong only when it is fused"
         cause = (
             f"it agrees by itself, but {unless}, which stops it being fused with what follows; "

@@ -57,7 +57,7 @@ class Limits:
 
     # Shares of the reference's size.
     own_error: float = 0.02  # Noise may excuse an unstable formula up to here, and no further.
-    zeros_pass: float = 1.0  # A test that allows this much would let all zeros through.
+    meaningless: float = 1.0  # A test that allows this much would let all zeros through.
     lost_input: float = 0.02  # An input that its dtype changes by more has been lost upstream.
     lost_gradient: float = 0.25  # The same for a gradient.
     rounding_shift: float = 0.25  # How far rounding its inputs and weights may move an output.
@@ -114,7 +114,7 @@ SATURATED = 0.875  # Past this, 16 bits hold too little of a sigmoid's or tanh's
 LONG_SUM_TERMS = 4096
 SHORT_SUM_TERMS = 64  # The output gradients that are kept, to see whether a short sum agrees.
 FLIP_ABOVE_MEDIAN = 16.0  # A jitter that moves a gradient this much more has flipped a decision.
-FLIPS_IN_SCALE = 16.0  # Over the root of the size: how much of scattered flips looks like a scale.
+FLIPS_IN_SCALE = 16.0  # Divided by √size: the share of flip noise that the scale test allows.
 UNTYING_NOISE = 2.0**-6  # Added to inputs to break their ties, as a share of their size.
 
 # Quantized layers.

@@ -104,5 +104,9 @@ class RuleTable(Generic[Evidence]):
         """Return the outcome of the first rule that applies, marked with that rule's name."""
         for rule in self.rules:
             if outcome := rule(evidence):
-                return replace(outcome, rule=rule.__name__)
+                return replace(outcome, rule=outcome.rule or rule.__name__)
         return None
+
+    def has_decided(self, outcome: Outcome) -> bool:
+        """Return whether one of its rules gave this outcome."""
+        return any(outcome.rule == rule.__name__ for rule in self.rules)

@@ -58,7 +58,7 @@ class Row(ABC):
 
     Attributes:
         name: Its name, which no other row of the check has.
-        kind: What advice can be applied to.
+        kind: What sort of row it is. This selects the advice.
         error: What it raised on the target, if anything.
         obstacle: Why it has no values to compare, as a sentence, if that is so.
         quantized: How its tensors are quantized, for those that are.
@@ -128,7 +128,7 @@ class Row(ABC):
         return None
 
     def overridden_dtype(self) -> tuple[str, bool] | None:
-        """Return its name for `keep_float32`, if a precision word overrides its own dtype.
+        """Return its name for `keep_float32`, if a side's precision overrides its own dtype.
 
         With the name comes whether the model already keeps it in float32 among 16-bit layers.
         """
@@ -165,7 +165,8 @@ class Row(ABC):
     def in_float32(self) -> Sequence["Row"] | None:
         """Return it, and the rows fused into it, with both sides in float32.
 
-        None means that this can't be run, and no rows that the two sides would be the same.
+        None means that this can't be run. An empty list means that in float32 the two sides would
+        run in just the same way.
         """
         return None
 
