@@ -11,6 +11,7 @@ from kerasdebug.arrays import Array
 
 Verdict = Literal["ok", "nonfinite", "precision", "wrong", "unchecked"]
 Phase = Literal["forward", "backward"]
+Part = Literal["layer", "loss", "metric", "update", "state"]
 
 FAULTS: frozenset[Verdict] = frozenset({"nonfinite", "precision", "wrong"})
 
@@ -84,19 +85,23 @@ class Metrics:
 
 @dataclass(frozen=True)
 class LayerDiff:
-    """The result for one call of a layer or of a plain operation.
+    """The result for one call of a layer or of a plain operation, or for another part of a step.
 
     Attributes:
-        index: Its place in the order in which calls finish. `layers=` leaves gaps.
-        name: Its path below the model, with "#2" for a second call.
+        index: Its place in `Report.rows`, where layers are in the order in which their calls
+            finish. `layers=` leaves gaps.
+        name: Its path below the model, with "#2" for a second call. Any other row's name starts
+            with its part, as in "update:dense/kernel".
         kind: Its class name.
         parent: The name of the row that called it, or None at the top level.
-        forward: The metrics of its outputs.
+        forward: The metrics of its outputs: for an update or a state, of the variable's change.
         backward: The metrics of its gradients, or None when they were not compared.
         shape: The shape of its worst output.
         dtype: That output's dtype on the target.
         line: Its line as `describe` writes it, on the reference at the first check.
         inputs: The names of the rows that feed it.
+        part: "layer", a "loss" term, a "metric", a weight's "update" with its optimizer slots, or
+            the "state" in a variable that a layer writes.
     """
 
     index: int
@@ -109,6 +114,7 @@ class LayerDiff:
     dtype: str = ""
     line: str = ""
     inputs: tuple[str, ...] = ()
+    part: Part = "layer"
 
     @property
     def phase(self) -> Phase:
@@ -159,6 +165,8 @@ class LayerValues:
         example: Which example of the batch this is, or None for the whole batch. One example
             keeps its leading axis, with length 1.
         channel_axis: -1, or 1 for a channels-first layer.
+        gradients: For a fault in the backward pass: the reference's and the target's values of the
+            gradient at fault.
     """
 
     reference: Array
@@ -166,6 +174,7 @@ class LayerValues:
     inputs: tuple[Array, ...] = ()
     example: int | None = None
     channel_axis: int = -1
+    gradients: tuple[Array, Array] | None = None
 
     def arrays(self) -> dict[str, Array]:
         """Every array, by the name that it has in an .npz file."""

@@ -28,7 +28,7 @@ class Report:
     first layers, until these pass 64 MB.
 
     Attributes:
-        layers: Every row, in the order in which the calls finish.
+        layers: Every layer's row, in the order in which the calls finish.
         reference: Where the reference ran.
         target: Where the target ran.
         output: The model's outputs, from a run on the target that nothing watched. Its verdict
@@ -36,6 +36,9 @@ class Report:
         values: Gives both sides' values for a row's index, or None where there are none.
         why_no_values: Says in a sentence why `values` gives None for an index.
         note: Says how the check differs from what was asked for, if it does.
+        step_rows: The rows of the rest of the training step: layer state, loss terms, updates and
+            metrics. They are numbered after the layers.
+        not_compared: What the check left out, in short sentences.
     """
 
     layers: list[LayerDiff]
@@ -45,21 +48,28 @@ class Report:
     values: Callable[[int], LayerValues | None] = field(default=lambda index: None, compare=False)
     why_no_values: Callable[[int], str] = field(default=lambda index: _NO_VALUES, compare=False)
     note: str = ""
+    step_rows: list[LayerDiff] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
+
+    @property
+    def rows(self) -> list[LayerDiff]:
+        """`layers`, and then the rows of the rest of the training step."""
+        return [*self.layers, *self.step_rows]
 
     @property
     def faults(self) -> list[LayerDiff]:
-        """The layers at fault. Those that only inherit an error are not among them."""
-        return [layer for layer in self.layers if layer.verdict in FAULTS]
+        """The rows at fault. Those that only inherit an error are not among them."""
+        return [row for row in self.rows if row.verdict in FAULTS]
 
     @property
     def unchecked(self) -> list[LayerDiff]:
-        """The layers that could not be judged. Each one's `cause` says why."""
-        return [layer for layer in self.layers if layer.verdict == "unchecked"]
+        """The rows that could not be judged. Each one's `cause` says why."""
+        return [row for row in self.rows if row.verdict == "unchecked"]
 
     @property
     def culprit(self) -> LayerDiff | None:
-        """The first forward fault, else the backward fault nearest the output, else None."""
-        return find_culprit(self.layers)
+        """The first fault in the step's order: forward, state, loss, backward, update, metric."""
+        return find_culprit(self.rows)
 
     @property
     def by_harm(self) -> list[LayerDiff]:
@@ -74,8 +84,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """No layer is at fault, the outputs agree, and at least one layer was checked."""
-        checked = len(self.layers) > len(self.unchecked)
+        """No row is at fault, the outputs agree, and at least one layer was checked."""
+        checked = any(layer.verdict != "unchecked" for layer in self.layers)
         return checked and not self.faults and self.output.verdict == "ok"
 
     def assert_ok(self, ignore: str | Iterable[str] = (), strict: bool = False) -> None:

@@ -12,17 +12,20 @@ from kerasdebug.diff.records import FAULTS, LayerDiff, Metrics
 RunStatus = Literal[
     "layer at fault", "outputs differ", "no layer checked", "outputs unchecked", "agrees"
 ]
+_STAGES = ("forward", "state", "loss", "backward", "update", "metric")
 
 
 def faults_in_step_order(rows: Iterable[LayerDiff]) -> list[LayerDiff]:
     """Return the rows at fault, in the order in which a training step meets their faults.
 
-    Forward faults come first, from the input to the output. Backward faults follow, from the
-    output to the input. The rows may come from several devices that were checked at one step.
+    Layers' forward faults come first, from the input to the output, and then those of layer state
+    and of the loss. Layers' backward faults follow, from the output to the input, and then updates
+    and metrics. The rows may come from several devices that were checked at one step.
     """
 
     def position(row: LayerDiff) -> tuple[int, int]:
-        return (0, row.index) if row.phase == "forward" else (1, -row.index)
+        stage = row.phase if row.part == "layer" else row.part
+        return _STAGES.index(stage), -row.index if stage == "backward" else row.index
 
     return sorted((row for row in rows if row.verdict in FAULTS), key=position)
 
@@ -59,7 +62,7 @@ class RunVerdict:
             verdict = replace(verdict, culprit=culprit, culprit_step=step)
         if self.outputs_differ_step is None and any(each.verdict in FAULTS for each in outputs):
             verdict = replace(verdict, outputs_differ_step=step)
-        if any(row.verdict != "unchecked" for row in rows):
+        if any(row.part == "layer" and row.verdict != "unchecked" for row in rows):
             verdict = replace(verdict, has_checked_layer=True)
         if any(each.verdict != "unchecked" for each in outputs):
             verdict = replace(verdict, has_checked_outputs=True)
