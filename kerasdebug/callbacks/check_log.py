@@ -19,7 +19,7 @@ class CheckLog:
     Args:
         folder: The log directory, or None on a worker that doesn't write.
         devices: For each target, the names of its devices on all the workers.
-        tensors: The layers whose values are stored.
+        tensors: The rows whose values are stored.
         max_bytes: The most that one target's values may take. Its devices share this equally.
 
     Attributes:
@@ -83,7 +83,7 @@ def warnings_of(check: CheckResult, step: int) -> Iterator[tuple[str, str]]:
         return
     if check.shortfall:
         yield "memory", f"Step {step}: {check.shortfall} Training goes on."
-    for layer in report.unchecked:
-        if layer.symptom == RAISES:
-            message = f"{layer.name} is unchecked on {report.target}: {layer.cause}"
+    for row in report.unchecked:
+        if row.symptom == RAISES:
+            message = f"{row.name} is unchecked on {report.target}: {row.cause}"
             yield f"raises {check.target}", f"{message} Training goes on."

@@ -1,12 +1,13 @@
 """Words the lines that the terminal shows about one target during training."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kerasdebug.diff.coverage import count_rows, left_out
 from kerasdebug.diff.judging.culprit import RunStatus, RunVerdict, faults_in_step_order
-from kerasdebug.diff.records import FAULTS, Side
+from kerasdebug.diff.records import FAULTS, LayerDiff, Part, Side
 from kerasdebug.diff.report import Report
 from kerasdebug.stats.drift import list_devices
 from kerasdebug.text import count
@@ -33,9 +34,12 @@ class ConsoleReporter:
     _checks: int = 0
     _verdict: RunVerdict = field(default_factory=RunVerdict)
     _device_verdicts: dict[str, RunVerdict] = field(default_factory=lambda: defaultdict(RunVerdict))
-    _faulty_layers: set[str] = field(default_factory=set)
-    _checked_layers: set[str] = field(default_factory=set)
-    _unchecked_layers: dict[str, str] = field(default_factory=dict)  # The first cause of each.
+    # These three are by the row's name.
+    _faulty: dict[str, Part] = field(default_factory=dict)
+    _checked: dict[str, Part] = field(default_factory=dict)
+    _unchecked: dict[str, tuple[Part, str]] = field(default_factory=dict)  # With its first cause.
+    _said_reasons: set[tuple[str, ...]] = field(default_factory=set)
+    _not_compared: Counter[str] = field(default_factory=Counter)
     _why_outputs_unchecked: str = ""
     _has_said_outputs_differ: bool = False
 
@@ -47,13 +51,15 @@ class ConsoleReporter:
         return "+".join(words) + self._on(self.devices)
 
     def add(self, step: int, report: Report) -> list[str]:
-        """Count a check, and return a line for each layer that is at fault for the first time."""
+        """Count a check, and return a line for each fault that is new."""
         return self.add_all(step, {"": report})
 
     def add_all(self, step: int, reports: Mapping[str, Report]) -> list[str]:
         """Like `add`, with a report for each device. One line covers all the devices."""
         self._checks += bool(reports)
-        rows = [row for report in reports.values() for row in report.layers]
+        rows = [row for report in reports.values() for row in report.rows]
+        sentences = (text for report in reports.values() for text in report.not_compared)
+        self._not_compared.update(dict.fromkeys(sentences, 1))
         self._verdict = self._verdict.after(step, rows, [x.output for x in reports.values()])
         for device, report in reports.items():
             self._count(step, device, report)
@@ -62,29 +68,39 @@ class ConsoleReporter:
 
     def _count(self, step: int, device: str, report: Report) -> None:
         before = self._device_verdicts[device]
-        self._device_verdicts[device] = before.after(step, report.layers, [report.output])
-        for layer in report.layers:
-            if layer.verdict == "unchecked":
-                self._unchecked_layers.setdefault(layer.name, layer.cause)
+        self._device_verdicts[device] = before.after(step, report.rows, [report.output])
+        for row in report.rows:
+            if row.verdict == "unchecked":
+                self._unchecked.setdefault(row.name, (row.part, row.cause))
             else:
-                self._checked_layers.add(layer.name)
+                self._checked[row.name] = row.part
         if report.output.verdict == "unchecked":
             self._why_outputs_unchecked = report.output.cause
 
     def _new_fault_lines(self, reports: Mapping[str, Report]) -> list[str]:
         faults = {device: report.faults for device, report in reports.items()}
-        lines = []
+        new: dict[tuple[str, ...], list[LayerDiff]] = defaultdict(list)
         for fault in faults_in_step_order(row for rows in faults.values() for row in rows):
-            if fault.name not in self._faulty_layers:
-                self._faulty_layers.add(fault.name)
-                devices = [x for x in faults if any(row.name == fault.name for row in faults[x])]
-                lines.append(f"{fault.name} {fault.symptom}{self._on(devices)}: {fault.cause}")
-        if (more := len(lines) - _LINES_PER_CHECK) > 0:
-            lines[_LINES_PER_CHECK:] = [f"and {count(more, 'more layer')} at fault."]
+            if fault.name not in self._faulty and _reason(fault) not in self._said_reasons:
+                new[_reason(fault)].append(fault)
+            self._faulty[fault.name] = fault.part
+        self._said_reasons.update(new)
+        groups, lines = list(new.values()), []
+        for fault, *alike in groups[:_LINES_PER_CHECK]:
+            devices = [x for x in faults if any(row.name == fault.name for row in faults[x])]
+            others = count_rows((row.part for row in alike), "other")
+            also = f" Likewise at fault: {others}." if alike else ""
+            lines.append(f"{fault.name} {fault.symptom}{self._on(devices)}: {fault.cause}{also}")
+        if more := [row.part for group in groups[_LINES_PER_CHECK:] for row in group]:
+            lines.append(f"and {count_rows(more, 'more')} at fault.")
         return lines
 
     def _differing_output_lines(self, reports: Mapping[str, Report]) -> list[str]:
-        devices = [d for d, x in reports.items() if x.output.verdict in FAULTS and not x.faults]
+        devices = [
+            device
+            for device, report in reports.items()
+            if report.output.verdict in FAULTS and all(x.part != "layer" for x in report.faults)
+        ]
         if not devices or self._has_said_outputs_differ:
             return []
         self._has_said_outputs_differ = True
@@ -105,22 +121,26 @@ class ConsoleReporter:
 
     def _conclusion(self) -> str:
         verdict, checks = self._verdict, count(self._checks, "check")
-        layers = count(len(self._checked_layers), "layer")
+        step_parts = [part for part in self._checked.values() if part != "layer"]
+        layers = count(len(self._checked) - len(step_parts), "layer")
         if (culprit := verdict.culprit) is not None:
-            others = len(self._faulty_layers) - 1
-            also = f" Also at fault: {count(others, 'other layer')}." if others else ""
+            others = [part for name, part in self._faulty.items() if name != culprit.name]
+            also = f" Also at fault: {count_rows(others, 'other')}." if others else ""
+            if verdict.outputs_differ_step is not None and "layer" not in self._faulty.values():
+                also += f" The outputs differ from step {verdict.outputs_differ_step}."
             began = f"from step {verdict.culprit_step}"
             return f"{culprit.name} {culprit.symptom} {began} ({checks}).{also}"
         if verdict.status == "outputs differ":
             return f"the outputs differ from step {verdict.outputs_differ_step} ({checks})."
         if verdict.status == "no layer checked":
-            return "nothing could be checked."
+            return "no layer could be checked." if step_parts else "nothing could be checked."
         if verdict.status == "outputs unchecked":
             return (
                 f"the outputs could not be checked ({checks}): {self._why_outputs_unchecked} "
                 f"No fault was found in the {layers} that could be checked."
             )
-        return f"no fault in {layers} over {checks}{self._on(self._devices_with('agrees'))}."
+        rest = f", nor in {count_rows(step_parts, last='or')}" if step_parts else ""
+        return f"no fault in {layers} over {checks}{self._on(self._devices_with('agrees'))}{rest}."
 
     def summary(self) -> str:
         """Return the closing line: the culprit or the agreement, and what was not checked."""
@@ -131,12 +151,13 @@ class ConsoleReporter:
             text += f" Faults were{where}"
             text += f", and none on {count(cleared, 'other device')}." if cleared else "."
         missed = [x for x in self.devices if not self._device_verdicts[x].has_checked_layer]
-        if missed and self._checked_layers:
+        if missed and self._verdict.has_checked_layer:
             text += f" Nothing was checked{self._on(missed)}."
-        if self._unchecked_layers:
-            name, cause = next(iter(self._unchecked_layers.items()))
-            layers = count(len(self._unchecked_layers), "layer")
-            text += f" Unchecked in one or more checks: {layers} ({name}: {cause})"
+        text = " ".join((text, *left_out(self._not_compared, self._checks)))
+        if self._unchecked:
+            name, (_, cause) = next(iter(self._unchecked.items()))
+            rows = count_rows(part for part, _ in self._unchecked.values())
+            text += f" Unchecked in one or more checks: {rows} ({name}: {cause})"
         if self._why_outputs_unchecked and self._verdict.status != "outputs unchecked":
             why = self._why_outputs_unchecked
             text += f" The outputs were unchecked in one or more checks: {why}"
@@ -145,3 +166,8 @@ class ConsoleReporter:
         if self.unstored:
             text += f" {count(self.unstored, 'check')} could not be stored."
         return self.label + text
+
+
+def _reason(fault: LayerDiff) -> tuple[str, ...]:
+    """Faults with the same reason share one line. A layer's fault always has its own."""
+    return (fault.name,) if fault.part == "layer" else (fault.part, fault.kind, fault.symptom)

@@ -6,10 +6,11 @@ import sys
 from typing import Any
 
 from kerasdebug.cli.show import add_log_arguments, load, only
+from kerasdebug.diff.coverage import count_rows
 from kerasdebug.diff.export import Export
 from kerasdebug.events.answer import conclude
 from kerasdebug.events.overview import Overview
-from kerasdebug.text import count, printable
+from kerasdebug.text import printable
 
 
 def add_parser(subparsers: Any) -> None:
@@ -27,12 +28,13 @@ def run(args: argparse.Namespace) -> int:
     step = conclude(timeline, Overview(timeline)).step if args.step is None else args.step
     export = Export(timeline.report(step), args.index)
     path = export.save(args.path)
-    stored = [layer.index for layer in export.layers if layer.index not in export.missing]
+    stored = [row.index for row in export.stored]
     for note in export.notes():
         print(f"warning: {printable(note)}", file=sys.stderr)
     if args.json:
         fields = {"path": str(path), "run": timeline.name, "step": step, "exported": stored}
         print(json.dumps({**fields, "not_stored": [*export.missing], "notes": export.notes()}))
     else:
-        print(printable(f"Wrote {count(len(stored), 'layer')} of step {step} to {path}"))
+        rows = count_rows(row.part for row in export.stored)
+        print(printable(f"Wrote {rows} of step {step} to {path}"))
     return 0 if stored else 3

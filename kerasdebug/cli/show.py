@@ -11,7 +11,7 @@ from typing import Any
 
 from kerasdebug.diff.render import as_json
 from kerasdebug.errors import UsageError, nearest
-from kerasdebug.events.answer import Answer, conclude
+from kerasdebug.events.answer import Answer, Fault, Unchecked, conclude
 from kerasdebug.events.findings import gather, open_all
 from kerasdebug.events.overview import Overview
 from kerasdebug.events.summary_reader import SummaryRun
@@ -132,11 +132,11 @@ def _json(timeline: Timeline, answer: Answer) -> dict[str, Any]:
 def _text(timeline: Timeline, answer: Answer) -> str:
     steps = timeline.steps
     faults = _some(
-        f"{fault.name} ({fault.phase}, from step {fault.step}, in {count(fault.checks, 'check')})"
+        f"{fault.name} ({_phase(fault)}from step {fault.step}, in {count(fault.checks, 'check')})"
         for fault in answer.faults
     )
     unchecked = _some(
-        f"{gap.name} ({gap.phase}, in {count(gap.checks, 'check')}: {gap.cause.rstrip('.')})"
+        f"{gap.name} ({_phase(gap)}in {count(gap.checks, 'check')}: {gap.cause.rstrip('.')})"
         for gap in answer.unchecked
     )
     facts = {
@@ -147,8 +147,14 @@ def _text(timeline: Timeline, answer: Answer) -> str:
         "checks": f"{len(steps):,}, from step {steps[0]} to {steps[-1]}",
         "at fault": faults,
         "unchecked": unchecked,
+        "left out": " ".join(answer.not_compared),
     }
     return _block(f"{answer.sentence}.", facts.items())
+
+
+def _phase(row: Fault | Unchecked) -> str:
+    """Name the phase only of the parts that have two."""
+    return f"{row.phase}, " if row.part in ("layer", "loss") else ""
 
 
 def _block(headline: str, facts: Iterable[tuple[str, str]]) -> str:

@@ -1,4 +1,4 @@
-"""Both sides' values of chosen layers, as a file. Only one layer is in memory at a time."""
+"""Both sides' values of chosen rows, as a file. Only one row is in memory at a time."""
 
 import json
 import os
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kerasdebug.arrays import Array
+from kerasdebug.diff.coverage import count_rows
 from kerasdebug.diff.export_formats import (
     Chunks,
     Files,
@@ -18,7 +20,7 @@ from kerasdebug.diff.export_formats import (
     text_chunks,
     zip_chunks,
 )
-from kerasdebug.diff.records import LayerDiff, LayerValues
+from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.errors import UsageError
 from kerasdebug.paths import local_path, safe_name
@@ -31,25 +33,32 @@ FORMATS = ("json", "zip", "npz")
 
 
 class Export:
-    """The selected layers of a report.
+    """The selected rows of a report.
 
     Attributes:
-        layers: Those that the selection matches, smallest index first.
-        missing: Why a layer had no values, by its index. It fills while the export is made.
+        rows: Those that the selection matches, smallest index first.
+        missing: Why a row had no values, by its index. It fills while the export is made.
     """
 
     def __init__(self, report: "Report", index: str | int) -> None:
         self._report = report
         self._selection = IndexSelection.parse(index)
-        self.layers = self._selection.pick(report.layers)
+        self.rows = self._selection.pick(report.rows)
         self.missing: dict[int, str] = {}
-        indices = [layer.index for layer in report.layers] or [0]
-        self._digits = len(str(max(indices)))
-        if not self.layers:
+        self._without_gradients: dict[int, LayerDiff] = {}
+        # From the layers alone, so that their files' names don't depend on what else was checked.
+        self._digits = len(str(max((layer.index for layer in report.layers), default=0)))
+        if not self.rows:
+            indices = [row.index for row in report.rows] or [0]
             raise UsageError(
                 f"The selection '{self._selection}' matches no layer. The indices run from "
                 f"{min(indices)} to {max(indices)}, with {count(len(report.faults), 'fault')}."
             )
+
+    @property
+    def stored(self) -> list[LayerDiff]:
+        """The rows that had values, once the export is made or surveyed."""
+        return [row for row in self.rows if row.index not in self.missing]
 
     def survey(self) -> None:
         """Fill `missing` without writing anything."""
@@ -60,16 +69,23 @@ class Export:
         """Say what the export lacks."""
         notes = []
         culprit = self._report.culprit
-        if culprit is not None and all(layer is not culprit for layer in self.layers):
+        if culprit is not None and all(row is not culprit for row in self.rows):
             notes.append(
                 f"The export leaves out the culprit, {culprit.index}_{printable(culprit.name)}. "
                 f"Select '{self._selection},faults' to include it."
             )
         if self.missing:
-            index, reason = next(iter(self.missing.items()))
+            first = next(row for row in self.rows if row.index in self.missing)
+            selected = count_rows(row.part for row in self.rows)
             notes.append(
-                f"No values for {len(self.missing):,} of {count(len(self.layers), 'layer')}. "
-                f"Layer {index}: {reason}"
+                f"No values for {len(self.missing):,} of {selected}. "
+                f"{first.part.capitalize()} {first.index}: {self.missing[first.index]}"
+            )
+        if rows := list(self._without_gradients.values()):
+            notes.append(
+                f"The gradients at fault were not kept for {count_rows(x.part for x in rows)}, "
+                f"such as {rows[0].index}_{printable(rows[0].name)}. The values that the export "
+                "holds are from the forward pass, and may agree."
             )
         return notes
 
@@ -113,59 +129,85 @@ class Export:
         return path
 
     def _entries(self) -> Iterator[tuple[LayerDiff, dict[str, Any], LayerValues | None]]:
-        for layer in self.layers:
-            values = self._report.values(layer.index)
-            entry = {
-                "node": f"{layer.index}_{layer.name}",
-                "shape": [*map(int, layer.shape if values is None else values.reference.shape)],
-                "dtype": layer.dtype,
-                "verdict": layer.verdict,
-                "cause": layer.cause,
+        for row in self.rows:
+            values = self._report.values(row.index)
+            entry: dict[str, Any] = {
+                "node": f"{row.index}_{row.name}",
+                "shape": [*map(int, row.shape if values is None else values.reference.shape)],
+                "dtype": row.dtype,
+                "verdict": row.verdict,
+                "cause": row.cause,
                 "example": None if values is None else values.example,
             }
+            if row.part != "layer":
+                entry["part"] = row.part
             if values is None:
-                entry["not_stored"] = self._report.why_no_values(layer.index)
-                self.missing[layer.index] = str(entry["not_stored"])
-            yield layer, entry, values
+                entry["not_stored"] = self._report.why_no_values(row.index)
+                self.missing[row.index] = entry["not_stored"]
+            elif values.gradients is not None:
+                shape = [*map(int, values.gradients[0].shape)]
+                entry["gradients"] = {"shape": shape, "slice": values.gradient_slice}
+            elif row.phase == "backward" and row.verdict in FAULTS:
+                self._without_gradients[row.index] = row
+            yield row, entry, values
 
     def _json(self) -> Chunks:
-        target, reference = str(self._report.target), str(self._report.reference)
-        if target == reference:
-            reference += " (reference)"
         for place, (_, entry, values) in enumerate(self._entries()):
+            gradients = entry.pop("gradients", None)
             yield (b",\n" if place else b"[\n") + json.dumps(entry)[:-1].encode()
-            for key, side in ((target, "target"), (reference, "reference")):
-                yield f",\n {json.dumps(key)}: ".encode()
-                yield from [b"null"] if values is None else json_chunks(getattr(values, side))
+            yield from self._json_sides((values.reference, values.target) if values else None)
+            if values and values.gradients:
+                yield b',\n "gradients": ' + json.dumps(gradients)[:-1].encode()
+                yield from self._json_sides(values.gradients)
+                yield b"}"
             yield b"}"
         yield b"\n]\n"
 
+    def _json_sides(self, arrays: tuple[Array, Array] | None) -> Chunks:
+        """Give the reference's and the target's array as two more fields of an open object."""
+        target, reference = str(self._report.target), str(self._report.reference)
+        if target == reference:
+            reference += " (reference)"
+        for key, side in ((target, 1), (reference, 0)):
+            yield f",\n {json.dumps(key)}: ".encode()
+            yield from [b"null"] if arrays is None else json_chunks(arrays[side])
+
     def _text_files(self) -> Files:
         entries = []
-        for layer, entry, values in self._entries():
+        for row, entry, values in self._entries():
             entries.append(entry)
-            if values is not None:
-                name = entry["file"] = f"{self._stem(layer)}.txt"
-                yield f"reference/{name}", text_chunks(values.reference)
-                yield f"target/{name}", text_chunks(values.target)
+            if values is None:
+                continue
+            entry["file"] = f"{self._stem(row)}.txt"
+            files = {entry["file"]: (values.reference, values.target)}
+            if values.gradients is not None:
+                name = entry["gradients"]["file"] = f"{self._stem(row)}.gradient.txt"
+                files[name] = values.gradients
+            for name, (reference, target) in files.items():
+                yield f"reference/{name}", text_chunks(reference)
+                yield f"target/{name}", text_chunks(target)
         yield "index.json", [self._manifest(entries).encode()]
 
     def _array_files(self) -> Files:
         entries = []
-        for layer, entry, values in self._entries():
+        for row, entry, values in self._entries():
             entries.append(entry)
             if values is not None:
-                stem = entry["file"] = self._stem(layer)
+                stem = entry["file"] = self._stem(row)
                 for name, array in values.arrays().items():
                     yield f"{stem}/{name}.npy", npy_chunks(array)
         yield "index.npy", npy_chunks(np.array(self._manifest(entries)))
 
     def _manifest(self, entries: list[dict[str, Any]]) -> str:
         sides = {"target": str(self._report.target), "reference": str(self._report.reference)}
-        return json.dumps({**sides, "notes": self.notes(), "layers": entries}, indent=1) + "\n"
+        rows = {
+            "layers": [entry for entry in entries if "part" not in entry],
+            "step_rows": [entry for entry in entries if "part" in entry],
+        }
+        return json.dumps({**sides, "notes": self.notes(), **rows}, indent=1) + "\n"
 
-    def _stem(self, layer: LayerDiff) -> str:
-        return f"{layer.index:0{self._digits}}_{safe_name(layer.name)}"
+    def _stem(self, row: LayerDiff) -> str:
+        return f"{row.index:0{self._digits}}_{safe_name(row.name)}"
 
 
 def _write(path: Path, chunks: Iterable[bytes]) -> None:

@@ -14,6 +14,7 @@ Phase = Literal["forward", "backward"]
 Part = Literal["layer", "loss", "metric", "update", "state"]
 
 FAULTS: frozenset[Verdict] = frozenset({"nonfinite", "precision", "wrong"})
+GRADIENT_ARRAYS = ("reference_gradient", "target_gradient")
 
 
 @dataclass(frozen=True)
@@ -163,10 +164,13 @@ class LayerValues:
             reference's only when that is the fault.
         inputs: The reference's inputs to the layer, where they were kept.
         example: Which example of the batch this is, or None for the whole batch. One example
-            keeps its leading axis, with length 1.
+            keeps its leading axis, with length 1. A variable's change has no batch axis, so for
+            it this is a place along its first axis.
         channel_axis: -1, or 1 for a channels-first layer.
         gradients: For a fault in the backward pass: the reference's and the target's values of the
             gradient at fault.
+        gradient_slice: Which place along their first axis the gradients were cut to, or None if
+            they are whole.
     """
 
     reference: Array
@@ -175,8 +179,10 @@ class LayerValues:
     example: int | None = None
     channel_axis: int = -1
     gradients: tuple[Array, Array] | None = None
+    gradient_slice: int | None = None
 
     def arrays(self) -> dict[str, Array]:
         """Every array, by the name that it has in an .npz file."""
         inputs = {f"input{number}": array for number, array in enumerate(self.inputs)}
-        return {"reference": self.reference, "target": self.target, **inputs}
+        gradients = dict(zip(GRADIENT_ARRAYS, self.gradients or (), strict=False))
+        return {"reference": self.reference, "target": self.target, **inputs, **gradients}

@@ -3,11 +3,13 @@
 import html
 import math
 import textwrap
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
+from kerasdebug.diff.coverage import count_rows
 from kerasdebug.diff.records import FAULTS, LayerDiff, Metrics
-from kerasdebug.text import count, printable
+from kerasdebug.text import printable
 
 if TYPE_CHECKING:
     from kerasdebug.diff.report import Report
@@ -17,31 +19,31 @@ _HTML_ROWS = 40
 _RANKED = 3
 _WIDTH = 100
 _NAME_WIDTH = 36
-_COLUMNS = ("#", "layer", "kind", "verdict", "own error", "carried", "of limit")
 
 
 def headline(report: "Report") -> str:
     """The answer in a sentence."""
-    checked = len(report.layers) - len(report.unchecked)
+    checked = [row.part for row in report.rows if row.verdict != "unchecked"]
     if (culprit := report.culprit) is not None:
         return f"{culprit.name} {culprit.symptom}: {culprit.cause}"
-    if not checked:
+    if "layer" not in checked:
         return "No layer could be checked."
     if report.output.verdict in FAULTS:
         return f"No single layer is at fault, but the outputs differ: {report.output.cause}"
     if report.output.verdict == "unchecked":
         return f"No layer is at fault, but the outputs are unchecked: {report.output.cause}"
-    agrees = f"The target agrees with the reference in {count(checked, 'layer')}"
+    agrees = f"The target agrees with the reference in {count_rows(checked)}"
     if report.output.cause:
         return f"{agrees}, though {report.output.cause}"
-    return f"{agrees} and in the outputs."
+    return f"{agrees}{',' if len(set(checked)) > 1 else ''} and in the outputs."
 
 
 def as_text(report: "Report") -> str:
     """Render a report in about 24 lines, whatever the model's size."""
     shown = _most_telling(report, _TEXT_ROWS)
     columns = _columns(report)
-    table = [columns, *(tuple(map(_shorten, _cells(layer)[: len(columns)])) for layer in shown)]
+    table = [columns]
+    table += [tuple(_shorten(x, row) for x in _cells(row)[: len(columns)]) for row in shown]
     widths = [max(len(row[column]) for row in table) for column in range(len(columns))]
     lines = _wrap(headline(report), 4)
     lines += [printable(f"  reference  {report.reference}")]
@@ -49,12 +51,13 @@ def as_text(report: "Report") -> str:
     for row in table:
         cells = zip(row, "><<<>>>>", widths, strict=False)
         lines.append("  ".join(f"{cell:{align}{width}}" for cell, align, width in cells))
-    lines += ["", *_wrap(_totals(report, len(shown)), 2)]
-    lines += _wrap(_ranking(report), 2) + _wrap(report.note, 2)
+    lines += ["", *_wrap(_totals(report, len(shown)), 3)]
+    for remark in _remarks(report):
+        lines += _wrap(remark, 2)
     if report.unchecked:
         first = report.unchecked[0]
         lines += _wrap(f"{first.name} is unchecked: {first.cause}", 2)
-    return "\n".join(lines)
+    return "\n".join(lines + _wrap(" ".join(report.not_compared), 4))
 
 
 def as_html(report: "Report") -> str:
@@ -66,7 +69,7 @@ def as_html(report: "Report") -> str:
         style = "text-align:left" + (";font-weight:bold" if layer.verdict in FAULTS else "")
         cells = (*_cells(layer)[: len(columns)], layer.cause)
         rows.append("".join(f'<td style="{style}">{html.escape(cell)}</td>' for cell in cells))
-    closing = " ".join(filter(None, (_totals(report, len(shown)), _ranking(report), report.note)))
+    closing = " ".join((_totals(report, len(shown)), *_remarks(report), *report.not_compared))
     return (
         f"<p><b>{html.escape(headline(report))}</b></p>"
         f"<p>reference: {html.escape(str(report.reference))}<br>"
@@ -87,15 +90,18 @@ def as_json(report: "Report") -> dict[str, Any]:
         "target": str(report.target),
         "output": _metrics_json(report.output),
         "by_harm": [layer.name for layer in report.by_harm],
-        "layers": [
-            {
-                **{key: getattr(layer, key) for key in ("index", "name", "kind", "parent")},
-                **{key: getattr(layer, key) for key in ("shape", "dtype", "verdict", "phase")},
-                "forward": _metrics_json(layer.forward),
-                "backward": layer.backward and _metrics_json(layer.backward),
-            }
-            for layer in report.layers
-        ],
+        "layers": [_row_json(layer) for layer in report.layers],
+        "step_rows": [{**_row_json(row), "part": row.part} for row in report.step_rows],
+        "not_compared": list(report.not_compared),
+    }
+
+
+def _row_json(row: LayerDiff) -> dict[str, Any]:
+    keys = ("index", "name", "kind", "parent", "shape", "dtype", "verdict", "phase")
+    return {
+        **{key: getattr(row, key) for key in keys},
+        "forward": _metrics_json(row.forward),
+        "backward": row.backward and _metrics_json(row.backward),
     }
 
 
@@ -108,14 +114,20 @@ def _metrics_json(metrics: Metrics) -> dict[str, Any]:
 
 
 def _most_telling(report: "Report", limit: int) -> list[LayerDiff]:
-    """Pick the faults, a few unchecked layers, the most harmful, and those nearest their limits."""
-    healthy = [layer for layer in report.layers if layer.verdict == "ok"]
-    healthy.sort(key=lambda layer: -layer.forward.ratio if layer.forward.ratio > 0 else 0)
+    """Pick the faults, a few unchecked rows, the most harmful, and those nearest their limits."""
+    healthy = [row for row in report.rows if row.verdict == "ok"]
+    healthy.sort(key=lambda row: -row.forward.ratio if row.forward.ratio > 0 else 0)
     culprit = [] if report.culprit is None else [report.culprit]
-    ranked = [*culprit, *report.faults, *report.unchecked[:3], *report.by_harm]
-    ranked += [*healthy, *report.unchecked[3:]]
-    distinct = list({layer.index: layer for layer in ranked}.values())
-    return sorted(distinct[:limit], key=lambda layer: layer.index)
+    # Each part gets a place early, since hundreds of updates would crowd out the rest.
+    ranked = [*culprit, *_first_of_each_part(report.faults), *report.faults]
+    ranked += [*report.unchecked[:3], *report.by_harm, *_first_of_each_part(healthy)]
+    ranked += [*sorted(healthy, key=lambda row: row.part != "layer"), *report.unchecked[3:]]
+    distinct = list({row.index: row for row in ranked}.values())
+    return sorted(distinct[:limit], key=lambda row: row.index)
+
+
+def _first_of_each_part(rows: list[LayerDiff]) -> Iterable[LayerDiff]:
+    return {row.part: row for row in reversed(rows)}.values()
 
 
 def _cells(layer: LayerDiff) -> tuple[str, ...]:
@@ -133,12 +145,21 @@ def _cells(layer: LayerDiff) -> tuple[str, ...]:
 
 
 def _columns(report: "Report") -> tuple[str, ...]:
-    return (*_COLUMNS, "harm") if report.by_harm else _COLUMNS
+    name = "name" if report.step_rows else "layer"
+    columns = ("#", name, "kind", "verdict", "own error", "carried", "of limit")
+    return (*columns, "harm") if report.by_harm else columns
 
 
-def _ranking(report: "Report") -> str:
-    worst = [f"{layer.name} ({layer.harm:.1e})" for layer in report.by_harm[:_RANKED]]
-    return f"Most harm to the outputs: {', '.join(worst)}." if worst else ""
+def _remarks(report: "Report") -> list[str]:
+    """Say what the table doesn't show."""
+    remarks = []
+    # Only a layer's fault explains differing outputs, so the headline would hide them.
+    parts_at_fault = {row.part for row in report.faults}
+    if parts_at_fault and "layer" not in parts_at_fault and report.output.verdict in FAULTS:
+        remarks.append(f"The outputs differ too: {report.output.cause}")
+    if worst := [f"{layer.name} ({layer.harm:.1e})" for layer in report.by_harm[:_RANKED]]:
+        remarks.append(f"Most harm to the outputs: {', '.join(worst)}.")
+    return [*remarks, report.note] if report.note else remarks
 
 
 def _number(value: float, form: str, unit: str = "") -> str:
@@ -148,19 +169,27 @@ def _number(value: float, form: str, unit: str = "") -> str:
 
 
 def _totals(report: "Report", shown: int) -> str:
-    faults, unchecked, total = len(report.faults), len(report.unchecked), len(report.layers)
+    faults, unchecked, total = len(report.faults), len(report.unchecked), len(report.rows)
     phases = "forward and backward" if any(row.backward for row in report.layers) else "forward"
-    hidden = f" ({shown} shown; all are in report.layers)" if shown < total else ""
+    rows = f"{count_rows(row.part for row in report.layers)}, {phases}"
+    if report.step_rows:
+        rows += f", with {count_rows(row.part for row in report.step_rows)}"
+    attribute = "rows" if report.step_rows else "layers"
+    hidden = f" ({shown} shown; all are in report.{attribute})" if shown < total else ""
     return (
-        f"{count(total, 'layer')}, {phases}: {total - faults - unchecked:,} ok, "
+        f"{rows}: {total - faults - unchecked:,} ok, "
         f"{faults:,} at fault, {unchecked:,} unchecked{hidden}. "
         f"Output error: {_number(report.output_error, '.1e')}."
     )
 
 
-def _shorten(cell: str) -> str:
-    text = printable(cell)
-    return text if len(text) <= _NAME_WIDTH else "…" + text[1 - _NAME_WIDTH :]
+def _shorten(cell: str, row: LayerDiff) -> str:
+    """Keep the end of a long cell, and the "update:" or the like that a name starts with."""
+    text, part = printable(cell), f"{row.part}:"
+    if len(text) <= _NAME_WIDTH:
+        return text
+    start = f"{part}…" if text.startswith(part) else "…"
+    return start + text[len(start) - _NAME_WIDTH :]
 
 
 def _wrap(text: str, max_lines: int) -> list[str]:

@@ -16,7 +16,7 @@ from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
 from kerasdebug.errors import KerasDebugWarning
 
-_NO_VALUES = "The check gave no values for this layer."
+_NO_VALUES = "The check gave no values for this row."
 _PICKLED_BYTES = 64 * 10**6
 
 
@@ -25,7 +25,7 @@ class Report:
     """How each layer on the target compares with the reference, for one batch.
 
     A report can be copied and pickled. A pickle holds the values of its faults and then of its
-    first layers, until these pass 64 MB.
+    first rows, until these pass 64 MB.
 
     Attributes:
         layers: Every layer's row, in the order in which the calls finish.
@@ -92,31 +92,35 @@ class Report:
         """Raise an AssertionError that holds this report, unless it is `ok`.
 
         Args:
-            ignore: Globs of layers whose verdicts don't count. An ignored layer that is at fault,
-                or raises, also excuses the outputs.
-            strict: Whether an unchecked layer fails too.
+            ignore: Globs of rows whose verdicts don't count, such as "block1" or "metric:*". A
+                layer's name covers its state, regularizers and updates too. An ignored layer that
+                is at fault, or raises, also excuses the outputs.
+            strict: Whether an unchecked row fails too.
         """
         __tracebackhide__ = True
         patterns = as_patterns(ignore, "ignore")
-        counted = [row for row in self.layers if not any(matches(p, row.name) for p in patterns)]
+        counted = [row for row in self.rows if not any(_is_named(p, row) for p in patterns)]
         verdicts = {row.verdict for row in counted}
-        if verdicts & FAULTS or "ok" not in verdicts:
+        has_checked_layer = any(row.part == "layer" and row.verdict == "ok" for row in counted)
+        if verdicts & FAULTS or not has_checked_layer:
             raise AssertionError(str(self))
         raising = {row.name for row in self.layers if row.forward.symptom == RAISES}
-        is_excused = self.faults or (raising and raising.isdisjoint(row.name for row in counted))
+        is_excused = any(layer.verdict in FAULTS for layer in self.layers) or (
+            raising and raising.isdisjoint(row.name for row in counted)
+        )
         if self.output.verdict != "ok" and not is_excused:
             raise AssertionError(str(self))
         if strict and "unchecked" in verdicts:
-            raise AssertionError(f"strict=True rejects unchecked layers.\n{self}")
+            raise AssertionError(f"strict=True rejects unchecked rows.\n{self}")
 
     def export(self, path: str | os.PathLike[str], index: str | int = "0-9") -> Path:
         """Write both sides' values, for a bug report or a diff tool, and give the path.
 
-        Warns if the culprit is left out, or a selected layer has no values.
+        Warns if the culprit is left out, or a selected row has no values.
 
         Args:
             path: A .json, .zip or .npz file, or a new folder.
-            index: Which layers: as in "0-3,9,10-100", "-1" for all, or "faults".
+            index: Which rows: as in "0-3,9,10-100", "-1" for all, or "faults".
         """
         export = Export(self, index)
         written = export.save(path)
@@ -129,11 +133,16 @@ class Report:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Report":
         # The values are never changed, and may take gigabytes, so the copy shares them.
-        return replace(self, layers=copy.deepcopy(self.layers, memo))
+        lists = ("layers", "step_rows", "not_compared")
+        return replace(self, **{name: copy.deepcopy(getattr(self, name), memo) for name in lists})
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = _PickledValues(self.layers, self.values, self.why_no_values)
+        kept = _PickledValues(self.rows, self.values, self.why_no_values)
         return vars(self) | {"values": kept.get, "why_no_values": kept.why_missing}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Through the constructor, so that a field that an older pickle lacks gets its default.
+        vars(self).update(vars(Report(**state)))
 
     def __bool__(self) -> bool:
         raise TypeError("A Report is neither true nor false. Use report.ok or report.assert_ok().")
@@ -143,6 +152,12 @@ class Report:
 
     def _repr_html_(self) -> str:
         return render.as_html(self)
+
+
+def _is_named(pattern: str, row: LayerDiff) -> bool:
+    """Whether a glob names a row, with or without the "update:" or the like that it starts with."""
+    bare = row.name if row.part == "layer" else row.name.rpartition(":")[2]
+    return matches(pattern, row.name) or matches(pattern, bare)
 
 
 class _PickledValues:

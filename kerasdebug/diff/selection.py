@@ -44,14 +44,22 @@ class IndexSelection:
         ranges = (_parse_range(part) for part in parts if part.lower() not in ("-1", "faults"))
         return cls(tuple(ranges), everything="-1" in words, faults="faults" in words)
 
-    def pick(self, layers: Iterable[LayerDiff]) -> list[LayerDiff]:
-        """Give the selected rows, each once, smallest index first."""
-        return sorted(filter(self._includes, layers), key=lambda layer: layer.index)
+    def pick(self, rows: Iterable[LayerDiff]) -> list[LayerDiff]:
+        """Give the selected rows of a report, each once, smallest index first.
 
-    def _includes(self, layer: LayerDiff) -> bool:
-        if self.everything or (self.faults and layer.verdict in FAULTS):
-            return True
-        return any(first <= layer.index <= last for first, last in self.ranges)
+        A range that starts among the layers ends with them. Otherwise "0-9" would take in the
+        weights' changes on a small model, but not on a large one.
+        """
+        ordered = sorted(rows, key=lambda row: row.index)
+        layers_end = next((row.index for row in ordered if row.part != "layer"), 0)
+
+        def is_selected(row: LayerDiff) -> bool:
+            if self.everything or (self.faults and row.verdict in FAULTS):
+                return True
+            lowest = 0 if row.part == "layer" else layers_end
+            return any(lowest <= first <= row.index <= last for first, last in self.ranges)
+
+        return list(filter(is_selected, ordered))
 
     def __bool__(self) -> bool:
         return bool(self.ranges) or self.everything or self.faults

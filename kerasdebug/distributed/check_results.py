@@ -8,7 +8,7 @@ from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.events.tensors import storable_values, worst_example
 
-# The most bytes of layer values that one worker sends at one step. All the others receive them.
+# The most bytes of values that one worker sends at one step. All the others receive them.
 _MAX_BYTES = 1 << 24
 
 
@@ -22,7 +22,7 @@ class CheckResult:
         report: None if the check failed.
         failure: The warning to give for a failed check, unless one was given already.
         shortfall: A sentence on how the check was made smaller for lack of memory, if it was.
-        values: The layers' values that are sent with the report, by index.
+        values: The rows' values that are sent with the report, by index.
     """
 
     target: int
@@ -34,9 +34,10 @@ class CheckResult:
 
     @property
     def is_faulty(self) -> bool:
-        """Whether a layer is at fault, or the outputs differ."""
-        report = self.report
-        return report is not None and (bool(report.faults) or report.output.verdict in FAULTS)
+        """Whether training is at fault. It is not for a metric, which changes no weight."""
+        if (report := self.report) is None:
+            return False
+        return report.output.verdict in FAULTS or any(row.part != "metric" for row in report.faults)
 
     def unpacked(self) -> "CheckResult":
         """Return this result with a report whose `values()` reads from `self.values`."""
@@ -50,7 +51,7 @@ KINDS = (CheckResult, Report, LayerDiff, Metrics, Side, LayerValues)
 
 
 class ValuePacker:
-    """Picks the layer values that the chief would store, as far as they fit in a message."""
+    """Picks the values that the chief would store, as far as they fit in a message."""
 
     def __init__(self, selection: IndexSelection) -> None:
         self._selection = selection
@@ -65,28 +66,28 @@ class ValuePacker:
         """Return the check with only the picked values, so that its activations can be freed."""
         kept: dict[int, LayerValues] = {}
         if (report := check.report) is not None:
-            selected = self._selection.pick(report.layers)
-            for layer in sorted(selected, key=lambda layer: layer.verdict not in FAULTS):
+            selected = self._selection.pick(report.rows)
+            for row in sorted(selected, key=lambda row: row.verdict not in FAULTS):
                 with contextlib.suppress(Exception):  # The chief notes what has no values.
-                    kept |= self._values_that_fit(check, report, layer)
+                    kept |= self._values_that_fit(check, report, row)
         return replace(check, values=kept).unpacked()
 
     def _values_that_fit(
-        self, check: CheckResult, report: Report, layer: LayerDiff
+        self, check: CheckResult, report: Report, row: LayerDiff
     ) -> dict[int, LayerValues]:
-        values = storable_values(report, layer.index)
+        values = storable_values(report, row.index)
         if isinstance(values, str):
             return {}
-        key = (check.target, check.device, layer.name)
-        is_first_fault = layer.verdict in FAULTS and key not in self._faulted
+        key = (check.target, check.device, row.name)
+        is_first_fault = row.verdict in FAULTS and key not in self._faulted
         if not is_first_fault or _size(values) > self._room:
-            values = worst_example(values)
+            values = worst_example(values, row.part)
         if _size(values) > self._room:
             return {}
         self._room -= _size(values)
         if is_first_fault:
             self._faulted.add(key)
-        return {layer.index: values}
+        return {row.index: values}
 
 
 def _size(values: LayerValues) -> int:

@@ -1,16 +1,18 @@
 """What a timeline says, in a sentence. `kerasdebug show` and the dashboard share it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from kerasdebug.arrays import Array
+from kerasdebug.diff.coverage import count_rows, left_out
 from kerasdebug.diff.judging.culprit import RunVerdict
-from kerasdebug.diff.records import Phase
+from kerasdebug.diff.records import Part, Phase
 from kerasdebug.events.format import FIRST_FAULT_CODE, VERDICTS
 from kerasdebug.events.overview import Overview
-from kerasdebug.events.timeline import Timeline
+from kerasdebug.events.timeline import Timeline, checks_of
 from kerasdebug.text import count
 
 Status = Literal["fault", "agrees", "unchecked"]
@@ -19,22 +21,24 @@ _PHASES: tuple[Phase, ...] = ("forward", "backward")
 
 @dataclass(frozen=True)
 class Fault:
-    """A layer that was at fault: since which step, and in how many checks."""
+    """A row that was at fault: since which step, and in how many checks."""
 
     name: str
     phase: Phase
     step: int
     checks: int
+    part: Part = "layer"
 
 
 @dataclass(frozen=True)
 class Unchecked:
-    """A layer that was unchecked: in how many checks, and why in the latest of them."""
+    """A row that was unchecked: in how many checks, and why in the latest of them."""
 
     name: str
     phase: Phase
     checks: int
     cause: str
+    part: Part = "layer"
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,11 @@ class Answer:
         culprit: The culprit of the first check that has one.
         statement: The sentence, after the culprit's name if there is one.
         cause: What happened and what to try.
-        faults: Every layer that was ever at fault, earliest first.
+        faults: Every row that was ever at fault, earliest first.
         checked: How many layers were judged at least once.
-        unchecked: Every layer that was ever unchecked.
+        unchecked: Every row that was ever unchecked.
+        checked_step_rows: How many of the other rows were judged at least once, by their part.
+        not_compared: What the checks left out, in short sentences.
     """
 
     status: Status
@@ -60,6 +66,8 @@ class Answer:
     faults: list[Fault]
     checked: int
     unchecked: list[Unchecked]
+    checked_step_rows: dict[Part, int]
+    not_compared: list[str]
 
     @property
     def sentence(self) -> str:
@@ -71,22 +79,27 @@ def conclude(timeline: Timeline, overview: Overview) -> Answer:
     tallies = {
         phase: _CheckCounts(overview, phase) for phase in _PHASES[: 1 + overview.has_backward]
     }
+    rows = overview.rows
     faults = [
-        Fault(overview.rows[i].name, phase, timeline.steps[tally.first_fault[i]], tally.faults[i])
+        Fault(rows[i].name, phase, timeline.steps[check], tally.faults[i], rows[i].part)
         for phase, tally in tallies.items()
-        for i in tally.first_fault
+        for i, check in tally.first_fault.items()
     ]
     faults.sort(key=lambda fault: fault.step)
-    checked = _checked_layers(overview)
+    parts = _checked_parts(overview)
+    checked = parts.count("layer")
+    step_rows: dict[Part, int] = dict(Counter(part for part in parts if part != "layer"))
+    sentences = Counter(x for check in checks_of(timeline) for x in check.header.not_compared)
+    not_compared = left_out(sentences, len(timeline.steps))
     outputs = int(np.sum(_CheckCounts(overview, "output").judged))
-    totals = faults, checked, _gaps(timeline, overview, tallies)
+    totals = faults, checked, _gaps(timeline, overview, tallies), step_rows, not_compared
 
     # Reading a whole check is slow, and only these can change the verdict.
     deciding = {timeline.first_fault_step, *(fault.step for fault in faults[:1])} - {None}
     verdict = RunVerdict(has_checked_layer=checked > 0, has_checked_outputs=outputs > 0)
     for step in [step for step in timeline.steps if step in deciding] or timeline.steps[-1:]:
         report = timeline.report(step)
-        verdict = verdict.after(step, report.layers, [report.output])
+        verdict = verdict.after(step, report.rows, [report.output])
 
     if (culprit := verdict.culprit) is not None:
         statement = f"{culprit.symptom or 'is at fault'} from step {step}"
@@ -102,20 +115,20 @@ def conclude(timeline: Timeline, overview: Overview) -> Answer:
         statement = "The outputs could not be checked, though no checked layer is at fault"
         return Answer("unchecked", step, None, statement, report.output.cause, *totals)
     checks = count(len(timeline.steps), "check")
-    statement = f"The target agrees with the reference in {count(checked, 'layer')}, over {checks}"
+    statement = f"The target agrees with the reference in {count_rows(parts)}, over {checks}"
     missed = len(timeline.steps) - outputs
     cause = f"The outputs were unchecked in {missed:,} of these checks." if missed else ""
     return Answer("agrees", step, None, statement, cause, *totals)
 
 
-def _checked_layers(overview: Overview) -> int:
-    """Count the layers that some check judged. As in a report, the worse phase decides."""
+def _checked_parts(overview: Overview) -> list[Part]:
+    """Give the part of each row that some check judged. As in a report, the worse phase decides."""
     is_checked = np.zeros(len(overview.rows), bool)
     phases = (overview.blocks(phase, "verdict", 0, len(overview.steps)) for phase in _PHASES)
     for (_, forward), (_, backward) in zip(*phases, strict=True):
         codes = np.fmax(forward, backward)
         is_checked |= ((codes >= 0) & (codes != VERDICTS.index("unchecked"))).any(axis=0)
-    return int(is_checked.sum())
+    return [overview.rows[place].part for place in np.flatnonzero(is_checked)]
 
 
 class _CheckCounts:
@@ -144,10 +157,9 @@ def _gaps(
     gaps = []
     for phase, tally in tallies.items():
         for check in sorted(set(tally.last_gap.values())):
-            layers = {layer.name: layer for layer in timeline.report(timeline.steps[check]).layers}
-            for row in sorted(row for row, last in tally.last_gap.items() if last == check):
-                name = overview.rows[row].name
-                gaps.append(
-                    Unchecked(name, phase, tally.gaps[row], getattr(layers[name], phase).cause)
-                )
+            rows = {row.name: row for row in timeline.report(timeline.steps[check]).rows}
+            for place in sorted(place for place, last in tally.last_gap.items() if last == check):
+                row = rows[overview.rows[place].name]
+                cause = getattr(row, phase).cause
+                gaps.append(Unchecked(row.name, phase, tally.gaps[place], cause, row.part))
     return gaps

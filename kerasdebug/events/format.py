@@ -7,14 +7,14 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff.records import LayerDiff, Metrics, Side, Verdict
+from kerasdebug.diff.records import LayerDiff, Metrics, Part, Side, Verdict
 from kerasdebug.diff.report import Report
 from kerasdebug.version import __version__
 
@@ -34,7 +34,7 @@ _LEAST_COLUMNS = 9  # Columns are added at the end without raising the version.
 _NO_DIFFERENCE = np.zeros((0, 0), np.float32)
 _DTYPES = {"<f4": types_pb2.DT_FLOAT, "<i4": types_pb2.DT_INT32}
 
-# The rows of an overview: what a reader keeps in memory of each layer in each check.
+# The rows of an overview: what a reader keeps in memory of each row in each check.
 OVERVIEW = ("verdict", "own_error", "carried_error", "limit", "ratio")
 
 
@@ -48,7 +48,7 @@ class NewerFormat(FormatError):
 
 @dataclass(frozen=True)
 class HeaderRow:
-    """What the header says of one layer. A check may overrule its shape and dtype."""
+    """What the header says of one row. A check may overrule its shape and dtype."""
 
     index: int
     name: str
@@ -58,6 +58,7 @@ class HeaderRow:
     dtype: str
     line: str
     inputs: tuple[str, ...]
+    part: Part
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,16 +68,34 @@ class Header:
     key: int
     reference: Side
     target: Side
-    rows: tuple[HeaderRow, ...]
+    layers: tuple[HeaderRow, ...]
+    step_rows: tuple[HeaderRow, ...]
     tensors: str
+    not_compared: tuple[str, ...]
+
+    @property
+    def rows(self) -> tuple[HeaderRow, ...]:
+        return self.layers + self.step_rows
+
+    def tables(self, name: str) -> dict[str, slice]:
+        """Give the tables that hold a phase or "output", and the rows that each one is for.
+
+        The step's other rows have tables of their own, which a reader that knows only layers skips.
+        """
+        if name == "output":
+            return {name: slice(0, 1)}
+        layers, step_rows = len(self.layers), len(self.step_rows)
+        rest = {f"step/{name}": slice(layers, layers + step_rows)} if step_rows else {}
+        return {name: slice(0, layers), **rest}
 
     def fits(self, report: Report) -> bool:
         """Whether a report can be stored under this header."""
         sides = (self.reference, self.target) == (report.reference, report.target)
-        return sides and [*map(_identity, self.rows)] == [*map(_identity, report.layers)]
+        rows = [*map(_identity, self.rows)] == [*map(_identity, report.rows)]
+        return sides and rows and self.not_compared == tuple(report.not_compared)
 
 
-_identity = operator.attrgetter("index", "name", "kind", "parent")
+_identity = operator.attrgetter("index", "name", "kind", "parent", "part")
 
 
 def make_header(report: Report, tensors: str) -> tuple[Header, str]:
@@ -87,11 +106,10 @@ def make_header(report: Report, tensors: str) -> tuple[Header, str]:
         "reference": _side_fields(report.reference),
         "target": _side_fields(report.target),
         "tensors": tensors,
-        "layers": [
-            [int(row.index), row.name, row.kind, row.parent, [*map(int, row.shape)], row.dtype]
-            for row in report.layers
-        ],
+        "layers": [_row_fields(row) for row in report.layers],
         "graph": [[row.line, row.inputs] for row in report.layers],
+        "step_rows": [[row.part, *_row_fields(row)] for row in report.step_rows],
+        "not_compared": report.not_compared,
     }
     text = _dumps(fields)
     return _decode_header(text.encode()), text
@@ -110,18 +128,22 @@ def check_event(
     """Encode one check. `tensors` says where its full tensors are."""
     event = event_pb2.Event(wall_time=time.time(), step=step)
     parts: dict[str, Sequence[Metrics | None]] = {
-        "forward": [layer.forward for layer in report.layers],
+        "forward": [row.forward for row in report.rows],
         "output": [report.output],
     }
-    if any(layer.backward for layer in report.layers):
-        parts["backward"] = [layer.backward for layer in report.layers]
+    if any(row.backward for row in report.rows):
+        parts["backward"] = [row.backward for row in report.rows]
     details = {
         "shapes": {
-            place: [[*map(int, layer.shape)], layer.dtype]
-            for place, (layer, row) in enumerate(zip(report.layers, header.rows, strict=True))
-            if layer.shape != row.shape or layer.dtype != row.dtype
+            place: [[*map(int, row.shape)], row.dtype]
+            for place, (row, known) in enumerate(zip(report.rows, header.rows, strict=True))
+            if row.shape != known.shape or row.dtype != known.dtype
         },
-        "notes": {name: _add_metrics(event, name, metrics) for name, metrics in parts.items()},
+        "notes": {
+            table: _add_metrics(event, table, metrics[rows])
+            for name, metrics in parts.items()
+            for table, rows in header.tables(name).items()
+        },
         "tensors": tensors,
         **({"note": report.note} if report.note else {}),
     }
@@ -141,23 +163,27 @@ class StoredCheck:
         self.closing = bool(fields["closing"])
 
     def overviews(self, header: Header) -> dict[str, Array]:
-        """Give an OVERVIEW × layers matrix for "forward", "output" and perhaps "backward"."""
+        """Give an OVERVIEW × rows matrix for "forward", "output" and perhaps "backward"."""
         with _decoding():
-            return {name: _overview(self._table(name, header)) for name in self._parts()}
+            return {
+                name: np.hstack([_overview(self._table(*x)) for x in header.tables(name).items()])
+                for name in self._parts()
+            }
 
     def contents(self, header: Header) -> tuple[list[LayerDiff], Metrics, Mapping[str, Any], str]:
-        """Give the layers, the outputs' metrics, where the full tensors are, and the note."""
+        """Give the rows, the outputs' metrics, where the full tensors are, and the note."""
         with _decoding():
             details = json.loads(self._tensors["details"].string_val[0])
-            parts = {
-                name: self._metrics(name, header, details["notes"][name]) for name in self._parts()
-            }
-            layers = []
+            parts: dict[str, dict[int, Metrics]] = {name: {} for name in self._parts()}
+            for name, found in parts.items():
+                for table, places in header.tables(name).items():
+                    found |= self._metrics(table, places, details["notes"][table])
+            rows = []
             for place, row in enumerate(header.rows):
                 shape, dtype = details["shapes"].get(str(place), (row.shape, row.dtype))
                 backward = parts.get("backward", {}).get(place)
                 metrics = parts["forward"][place], backward
-                layers.append(
+                rows.append(
                     LayerDiff(
                         row.index,
                         row.name,
@@ -168,10 +194,11 @@ class StoredCheck:
                         str(dtype),
                         row.line,
                         row.inputs,
+                        row.part,
                     )
                 )
             return (
-                layers,
+                rows,
                 parts["output"][0],
                 dict(details["tensors"]),
                 str(details.get("note", "")),
@@ -185,17 +212,17 @@ class StoredCheck:
         shape = [dimension.size for dimension in tensor.tensor_shape.dim]
         return np.frombuffer(tensor.tensor_content, dtype).reshape(shape)
 
-    def _table(self, name: str, header: Header) -> Array:
+    def _table(self, name: str, places: slice) -> Array:
         table = self._array(f"{name}/metrics", "<f4")
-        count = 1 if name == "output" else len(header.rows)
+        count = places.stop - places.start
         if table.ndim != 2 or len(table) != count or table.shape[1] < _LEAST_COLUMNS:
             raise FormatError(f"{name}/metrics has the shape {table.shape}")
         if (np.abs(table[:, 0] - 2) > 2).any():
             raise FormatError(f"{name}/metrics holds an unknown verdict")
         return table
 
-    def _metrics(self, name: str, header: Header, notes: Mapping[str, Any]) -> dict[int, Metrics]:
-        rows = self._table(name, header)[:, : len(_ABSENT)].tolist()
+    def _metrics(self, name: str, places: slice, notes: Mapping[str, Any]) -> dict[int, Metrics]:
+        rows = self._table(name, places)[:, : len(_ABSENT)].tolist()
         shapes = self._array(f"{name}/difference_shapes", "<i4").tolist()
         values = self._array(f"{name}/difference", "<f4")
         found, start = {}, 0
@@ -204,7 +231,7 @@ class StoredCheck:
             start += height * width
             if code >= 0:
                 nonfinite, symptom, cause = notes.get(str(place), (0, "", ""))
-                found[place] = Metrics(
+                found[places.start + place] = Metrics(
                     VERDICTS[int(code)],
                     **dict(zip(_NUMBERS, numbers, strict=False)),
                     nonfinite=int(nonfinite),
@@ -251,16 +278,24 @@ def _decode_header(text: bytes) -> Header:
             "Upgrade kerasdebug to read it"
         )
     graph = fields.get("graph") or [("", ())] * len(fields["layers"])
-    rows = tuple(map(_row, fields["layers"], graph))
+    layers = tuple(map(_row, fields["layers"], graph))
+    step_rows = tuple(_row(row, ("", ()), part) for part, *row in fields.get("step_rows", ()))
+    not_compared = tuple(map(str, fields.get("not_compared", ())))
     sides = _side(fields["reference"]), _side(fields["target"])
-    return Header(zlib.crc32(text), *sides, rows, str(fields["tensors"]))
+    return Header(zlib.crc32(text), *sides, layers, step_rows, str(fields["tensors"]), not_compared)
 
 
-def _row(layer: Sequence[Any], wiring: Sequence[Any]) -> HeaderRow:
-    index, name, kind, parent, shape, dtype, *_ = layer
+def _row_fields(row: LayerDiff) -> list[Any]:
+    return [int(row.index), row.name, row.kind, row.parent, [*map(int, row.shape)], row.dtype]
+
+
+def _row(fields: Sequence[Any], wiring: Sequence[Any], part: Part = "layer") -> HeaderRow:
+    if part not in get_args(Part):
+        raise FormatError(f"a row has the unknown part {part!r:.40}")
+    index, name, kind, parent, shape, dtype, *_ = fields
     line, inputs, *_ = wiring
     identity = int(index), str(name), str(kind), parent and str(parent)
-    return HeaderRow(*identity, _shape(shape), str(dtype), str(line), tuple(map(str, inputs)))
+    return HeaderRow(*identity, _shape(shape), str(dtype), str(line), tuple(map(str, inputs)), part)
 
 
 def _side_fields(side: Side) -> dict[str, Any]:

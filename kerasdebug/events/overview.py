@@ -1,4 +1,4 @@
-"""A whole timeline as layers × steps, from what the reader keeps in memory."""
+"""A whole timeline as rows × steps, from what the reader keeps in memory."""
 
 from collections.abc import Iterator
 from weakref import WeakKeyDictionary
@@ -20,7 +20,8 @@ class Overview:
     """Lines up a timeline's checks, whose rows may differ. A part is a phase, or "output".
 
     Attributes:
-        rows: Every layer that any check has, in execution order.
+        rows: Every row that any check has: the layers in execution order, and then the others.
+        layers: Those rows that are layers.
         steps: The steps that were checked.
         has_backward: Whether any check compared gradients.
     """
@@ -29,7 +30,10 @@ class Overview:
         self._checks = checks_of(timeline)
         headers = dict.fromkeys(check.header for check in self._checks)
         by_name = {row.name: row for header in headers for row in header.rows}
-        self.rows: list[HeaderRow] = sorted(by_name.values(), key=lambda row: row.index)
+        self.rows: list[HeaderRow] = sorted(
+            by_name.values(), key=lambda row: (row.part != "layer", row.index)
+        )
+        self.layers = [row for row in self.rows if row.part == "layer"]
         self.steps = np.array(timeline.steps, np.int64)
         self.has_backward = any("backward" in check.overviews for check in self._checks)
         place_of = {row.name: place for place, row in enumerate(self.rows)}

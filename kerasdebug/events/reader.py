@@ -22,8 +22,8 @@ class Check:
     """What stays in memory of one check. The rest is read again when it is asked for.
 
     Attributes:
-        overviews: `format.OVERVIEW` × layers, for "forward", "output" and perhaps "backward".
-        faulty: Whether a layer is at fault, or the outputs differ.
+        overviews: `format.OVERVIEW` × rows, for "forward", "output" and perhaps "backward".
+        faulty: Whether a row is at fault, or the outputs differ.
     """
 
     step: int
@@ -42,15 +42,25 @@ class Check:
             stored = format.decode(record.payload)
             if not isinstance(stored, format.StoredCheck) or stored.step != self.step:
                 raise BadRecord("the file was replaced")
-            layers, output, places, note = stored.contents(self.header)
+            rows, output, places, note = stored.contents(self.header)
         except (OSError, BadRecord, format.FormatError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             raise UsageError(
                 f"Step {self.step} can't be read from {self.path.name}: {reason}."
             ) from error
         values = StoredValues(self.path.parent / FOLDER, places, self.header.tensors)
-        sides = self.header.reference, self.header.target
-        return Report(layers, *sides, output, values.get, values.why_missing, note)
+        layers = len(self.header.layers)
+        return Report(
+            rows[:layers],
+            self.header.reference,
+            self.header.target,
+            output,
+            values.get,
+            values.why_missing,
+            note,
+            step_rows=rows[layers:],
+            not_compared=list(self.header.not_compared),
+        )
 
 
 class FileReader:

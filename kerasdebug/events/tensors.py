@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff.records import FAULTS, LayerValues
+from kerasdebug.diff.records import FAULTS, GRADIENT_ARRAYS, LayerValues, Part
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.errors import brief
@@ -27,12 +27,14 @@ FOLDER = TENSORS
 _ARRAY_OVERHEAD = 512
 # Reading one layer parses its file's whole table of contents, so that is kept short.
 _LAYERS_PER_FILE = 25
+# An array that may have no batch axis is only cut when it has more elements than this.
+_WHOLE_ELEMENTS = 2**16
 
 
 class TensorStore:
-    """Keeps selected layers' values in `folder`, within `max_bytes`.
+    """Keeps selected rows' values in `folder`, within `max_bytes`.
 
-    A layer's first fault gets a file of its own, which stays. A check's worst examples share
+    A row's first fault gets a file of its own, which stays. A check's worst examples share
     files, and the oldest of those make room for anything new.
     """
 
@@ -47,18 +49,18 @@ class TensorStore:
         self._budget = Budget(max_bytes, _sizes(folder))
 
     def store(self, step: int, report: Report, places: dict[str, Any]) -> None:
-        """Store a check's values, and note in `places` where each layer's went, or why not.
+        """Store a check's values, and note in `places` where each row's went, or why not.
 
-        If getting one layer's values raises, the others are stored before that error is raised.
+        If getting one row's values raises, the others are stored before that error is raised.
         """
-        selected = self._selection.pick(report.layers)
-        places.update({str(layer.index): "failed" for layer in selected})
+        selected = self._selection.pick(report.rows)
+        places.update({str(row.index): "failed" for row in selected})
         examples: dict[int, LayerValues] = {}
         example_bytes = 0
         first_error = None
         # Faults go first, so that they get what room there is.
-        for layer in sorted(selected, key=lambda layer: layer.verdict not in FAULTS):
-            index = layer.index
+        for row in sorted(selected, key=lambda row: row.verdict not in FAULTS):
+            index = row.index
             try:
                 values = storable_values(report, index)
             except Exception as error:
@@ -67,13 +69,14 @@ class TensorStore:
             if isinstance(values, str):
                 places[str(index)] = values
                 continue
-            if layer.verdict in FAULTS and layer.name not in self._faulted:
-                kept = values if self._budget.fits(_size(values)) else worst_example(values)
+            if row.verdict in FAULTS and row.name not in self._faulted:
+                fits = self._budget.fits(_size(values))
+                kept = values if fits else worst_example(values, row.part)
                 if self._budget.fits(_size(kept)):
                     places.update(self._save(f"step{step}-fault{index}", {index: kept}))
-                    self._faulted.add(layer.name)
+                    self._faulted.add(row.name)
                     continue
-            example = worst_example(values)
+            example = worst_example(values, row.part)
             if self._budget.fits(example_bytes + _size(example)):
                 examples[index] = example
                 example_bytes += _size(example)
@@ -111,14 +114,17 @@ class TensorStore:
         self._budget.count(path.name, path.stat().st_size)
         if self._spool:
             self._spool.add_tensors(path, self._budget.max_bytes)
-        return {
-            str(index): [path.name, values.example, int(values.channel_axis), len(values.inputs)]
-            for index, values in layers.items()
-        }
+        return {str(index): [path.name, *_layout(values)] for index, values in layers.items()}
+
+
+def _layout(values: LayerValues) -> list[Any]:
+    """Return what `StoredValues` needs to know about a row's arrays."""
+    gradients = [] if values.gradients is None else [True, values.gradient_slice]
+    return [values.example, int(values.channel_axis), len(values.inputs), *gradients]
 
 
 def storable_values(report: Report, index: int) -> LayerValues | str:
-    """Return a layer's values, or the word under which a log notes why it has none.
+    """Return a row's values, or the word under which a log notes why it has none.
 
     Strings are arrays of Python objects, which would have to be pickled. They are left out.
     """
@@ -139,17 +145,31 @@ def _sizes(folder: Path) -> dict[str, int]:
     return sizes
 
 
-def worst_example(values: LayerValues) -> LayerValues:
-    """Keep the example with the most misplaced NaN and Inf, or else with the largest error."""
-    reference, target = values.reference, values.target
-    batched = reference.ndim and reference.size and reference.shape[:1] == target.shape[:1]
-    if values.example is not None or not batched:
-        return LayerValues(reference, target, (), values.example, values.channel_axis)
+def worst_example(values: LayerValues, part: Part = "layer") -> LayerValues:
+    """Keep the example with the most misplaced NaN and Inf, or else with the largest error.
+
+    A weight's change has no examples, and a gradient may have none. They stay whole if they are
+    small, and are otherwise cut along their first axis in the same way.
+    """
+    kept = replace(values, inputs=())
+    if values.example is None and (part == "layer" or values.reference.size > _WHOLE_ELEMENTS):
+        (reference, target), place = _worst_slice(values.reference, values.target)
+        kept = replace(kept, reference=reference, target=target, example=place)
+    is_whole = values.gradient_slice is None
+    if values.gradients and is_whole and values.gradients[0].size > _WHOLE_ELEMENTS:
+        gradients, place = _worst_slice(*values.gradients)
+        kept = replace(kept, gradients=gradients, gradient_slice=place)
+    return kept
+
+
+def _worst_slice(reference: Array, target: Array) -> tuple[tuple[Array, Array], int | None]:
+    """Return both sides at their worst place along the first axis, and that place, if any."""
+    if not (reference.ndim and reference.size and reference.shape[:1] == target.shape[:1]):
+        return (reference, target), None
     comparable = reference.shape == target.shape and reference.dtype.kind in "biuf"
     worst = _worst_row(reference, target) if comparable else 0
     # Copied, so that the whole batch need not stay in memory.
-    sides = reference[worst : worst + 1].copy(), target[worst : worst + 1].copy()
-    return LayerValues(*sides, (), worst, values.channel_axis)
+    return (reference[worst : worst + 1].copy(), target[worst : worst + 1].copy()), worst
 
 
 def _worst_row(reference: Array, target: Array) -> int:
@@ -171,7 +191,7 @@ def _size(values: LayerValues) -> int:
 
 
 class StoredValues:
-    """The full tensors of one check, each layer's loaded when it is asked for."""
+    """The full tensors of one check, each row's loaded when it is asked for."""
 
     def __init__(self, folder: Path, places: Mapping[str, Any], selection: str) -> None:
         self._folder = folder
@@ -179,7 +199,7 @@ class StoredValues:
         self._selection = selection
 
     def get(self, index: int) -> LayerValues | None:
-        """Load a layer's values, if they are there."""
+        """Load a row's values, if they are there."""
         found = self._load(index)
         return found if isinstance(found, LayerValues) else None
 
@@ -202,7 +222,7 @@ class StoredValues:
         if place == "failed":
             return "Not stored: writing the tensors failed during training."
         try:
-            return self._read(index, *place[:4])
+            return self._read(index, *place[:6])
         except FileNotFoundError:
             elsewhere = "it is not uploaded yet, " if mirror_of(self._folder) else ""
             return (
@@ -214,7 +234,14 @@ class StoredValues:
             return f"The stored values can't be read: {brief(error)}."
 
     def _read(
-        self, index: int, name: str, example: int | None, channel_axis: int, inputs: int
+        self,
+        index: int,
+        name: str,
+        example: int | None,
+        channel_axis: int,
+        inputs: int,
+        has_gradients: bool = False,
+        gradient_slice: int | None = None,
     ) -> LayerValues:
         path = self._folder / name
         if not FILE_NAME.fullmatch(name) or self._folder.is_symlink() or path.is_symlink():
@@ -237,4 +264,6 @@ class StoredValues:
                 tuple(read(f"input{number}") for number in range(inputs)),
                 None if example is None else int(example),
                 int(channel_axis),
+                (read(GRADIENT_ARRAYS[0]), read(GRADIENT_ARRAYS[1])) if has_gradients else None,
+                None if gradient_slice is None else int(gradient_slice),
             )

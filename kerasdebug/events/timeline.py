@@ -50,7 +50,7 @@ class Timeline:
 
     @property
     def first_fault_step(self) -> int | None:
-        """The first step at which a layer was at fault or the outputs differed."""
+        """The first step at which a row was at fault or the outputs differed."""
         return next((check.step for check in self._checks if check.faulty), None)
 
     def report(self, step: int) -> Report:

@@ -26,7 +26,7 @@ class TimelineWriter:
         log_dir: A folder from `prepare_log_dir`.
         target: Names the folder.
         first_step: A run that starts at 0 gets a new folder; a later one continues the newest.
-        tensors: The layers whose full values are kept.
+        tensors: The rows whose full values are kept.
         max_bytes: How much those may take up, in this timeline's folder.
     """
 

@@ -28,6 +28,7 @@ from kerasdebug.sessions.runs import Capture, Values
 from kerasdebug.text import count
 
 _PLUMBING = (*HANDS_ON, *graphs.CONTROL_FLOW, "ReadVariableOp")
+_NOT_COMPARED = "Gradients and updates were not compared: DiffHook checks the forward pass only."
 
 
 class SessionChecker:
@@ -110,7 +111,8 @@ class SessionChecker:
             )
 
         layers = [record(index, op) for index, op in enumerate(self._rows)]
-        return Report(layers, self.reference, self.target, output, values)
+        sides = self.reference, self.target
+        return Report(layers, *sides, output, values, not_compared=[_NOT_COMPARED])
 
     def _is_row(self, op: Op) -> bool:
         forward = self._forward

@@ -91,16 +91,20 @@ def _existing(location: str | os.PathLike[str]) -> Path:
     return path
 
 
-def load_model(location: str | os.PathLike[str]) -> Any:
-    """Load a saved Keras model, without running code from the file."""
+def load_model(location: str | os.PathLike[str], compiled: bool = False) -> Any:
+    """Load a saved Keras model, without running code from the file.
+
+    `compiled` also loads its loss, its metrics, and its optimizer with the state that was saved.
+    """
     path = _existing(location)
     # Keras can't load the older HDF5 format safely on every supported version.
     if path.suffix != ".keras":
         raise UsageError(f"{path} is not a .keras file. Save the model with model.save('m.keras').")
     try:
-        return keras.saving.load_model(path, compile=False, safe_mode=True)
+        return keras.saving.load_model(path, compile=compiled, safe_mode=True)
     except Exception as error:
+        custom = "layers, losses, metrics or optimizers" if compiled else "layers"
         raise UsageError(
-            f"{path} doesn't load as a Keras model ({brief(error)}). If it has custom layers, load "
-            "it in Python and pass the model to kerasdebug.compare."
+            f"{path} doesn't load as a Keras model ({brief(error)}). If it has custom {custom}, "
+            "load it in Python and pass the model to kerasdebug.compare."
         ) from error

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from kerasdebug.arrays import Array
+from kerasdebug.diff.coverage import count_rows
 from kerasdebug.diff.export import Export
-from kerasdebug.diff.records import Metrics, Side
+from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import UsageError
 from kerasdebug.events.format import OVERVIEW
@@ -19,6 +20,7 @@ from tensorboard_plugin_kerasdebug.queries import Fields, Query, choice_of, numb
 MAX_COLUMNS = 4096
 NO_VERDICT = 255
 _PHASES = ("forward", "backward")
+_ROWS = ("layers", "all")
 
 
 def timelines(catalog: Catalog, query: Query) -> Fields:
@@ -28,25 +30,26 @@ def timelines(catalog: Catalog, query: Query) -> Fields:
 
 
 def grid(catalog: Catalog, query: Query) -> Fields:
-    """Columns × layers between two steps, with the worst of the checks that share a column."""
+    """Columns × rows between two steps, with the worst of the checks that share a column."""
     overview = _entry(catalog, query).overview
     phase = choice_of(query, "phase", _PHASES)
     metric = choice_of(query, "metric", ("ratio", "carried_error"))
     low, high, count = (number_of(query, key) for key in ("low", "high", "columns"))
     if not (high - low >= 1 and 1 <= count <= MAX_COLUMNS):
         raise UsageError(f"Ask for a step or more, in 1 to {MAX_COLUMNS} columns.")
+    rows = overview.rows if choice_of(query, "rows", _ROWS) == "all" else overview.layers
     bounds = overview.columns(low, high, int(count))
     steps = np.append(overview.steps, end_of(overview.steps)).astype(np.float64)
     return {
         "phase": phase,
         "metric": metric,
-        "rows": [{"index": row.index, "name": row.name, "kind": row.kind} for row in overview.rows],
+        "rows": [{"index": x.index, "name": x.name, "kind": x.kind, "part": x.part} for x in rows],
         "first": steps[bounds[:-1]],
         "last": steps[bounds[1:] - 1],
         "next": steps[bounds[1:]],
         "checks": np.diff(bounds).astype(np.float64),
-        "verdict": _codes(overview.worst(phase, "verdict", bounds)),
-        "value": overview.worst(phase, metric, bounds),
+        "verdict": _codes(overview.worst(phase, "verdict", bounds)[:, : len(rows)]),
+        "value": overview.worst(phase, metric, bounds)[:, : len(rows)],
         "output": {
             "verdict": _codes(overview.worst("output", "verdict", bounds)),
             "error": overview.worst("output", "carried_error", bounds),
@@ -55,7 +58,7 @@ def grid(catalog: Catalog, query: Query) -> Fields:
 
 
 def history(catalog: Catalog, query: Query) -> Fields:
-    """One layer's metrics, or the outputs', at every check."""
+    """One row's metrics, or the outputs', at every check."""
     overview = _entry(catalog, query).overview
     part = choice_of(query, "phase", (*_PHASES, "output"))
     places = {row.name: place for place, row in enumerate(overview.rows)}
@@ -66,33 +69,49 @@ def history(catalog: Catalog, query: Query) -> Fields:
 
 
 def check(catalog: Catalog, query: Query) -> Fields:
-    """Every layer at one step."""
+    """Every row at one step."""
     step, report = _report(catalog, query)
-    layers = [
-        {**vars(layer), "forward": _metrics(layer.forward), "backward": _metrics(layer.backward)}
-        for layer in report.layers
-    ]
-    return {"step": step, "layers": layers, "output": _metrics(report.output), "note": report.note}
+    return {
+        "step": step,
+        "layers": [*map(_row, report.layers)],
+        "step_rows": [*map(_row, report.step_rows)],
+        "output": _metrics(report.output),
+        "note": report.note,
+    }
 
 
 def values(catalog: Catalog, query: Query) -> Fields:
-    """One layer's values at one step, or else its pooled difference and the reason."""
+    """One row's values or gradients at one step, or else its pooled difference and the reason."""
     _, report = _report(catalog, query)
     phase = choice_of(query, "phase", _PHASES)
-    layer = next((row for row in report.layers if row.name == query.get("layer")), None)
-    metrics = getattr(layer, phase, None)
-    if layer is None or metrics is None:
+    row = next((row for row in report.rows if row.name == query.get("layer")), None)
+    metrics = getattr(row, phase, None)
+    if row is None or metrics is None:
         return {}
-    if phase == "backward":
-        fields: Fields = {"message": "Gradients are stored as pooled differences only."}
-    elif (found := report.values(layer.index)) is None:
-        fields = {"message": report.why_no_values(layer.index)}
+    found = _values_in(phase, report, row)
+    is_batch = phase == "forward" and row.part == "layer"
+    if isinstance(found, str):
+        fields: Fields = {"message": found}
     else:
-        channel = query.get("channel")
+        # Four axes are only known to be images in a layer's outputs.
+        channel = query.get("channel", None if is_batch else "all")
         chosen = channel if channel in (None, "all") else int(number_of(query, "channel"))
         fields = pictures.describe(found, chosen)
     pooled = {"size": metrics.difference.shape, "difference": metrics.difference}
-    return {**fields, "pooled": pooled}
+    return {**fields, "pooled": pooled, "part": row.part, "is_batch": is_batch}
+
+
+def _values_in(phase: str, report: Report, row: LayerDiff) -> LayerValues | str:
+    """Give the two arrays that a phase compared, or say why they are missing."""
+    if phase == "backward" and not (row.phase == "backward" and row.verdict in FAULTS):
+        return "Gradients are stored as pooled differences only, unless they are the fault."
+    if (found := report.values(row.index)) is None:
+        return report.why_no_values(row.index)
+    if phase == "forward":
+        return found
+    if found.gradients is None:
+        return "This log holds these gradients as pooled differences only."
+    return LayerValues(*found.gradients, example=found.gradient_slice)
 
 
 def selection(catalog: Catalog, query: Query) -> Fields:
@@ -102,8 +121,8 @@ def selection(catalog: Catalog, query: Query) -> Fields:
     except UsageError as error:
         return {"error": str(error)}
     export.survey()
-    stored = len(export.layers) - len(export.missing)
-    return {"stored": stored, "notes": export.notes()}
+    holds = count_rows(row.part for row in export.stored)
+    return {"stored": len(export.stored), "holds": holds, "notes": export.notes()}
 
 
 def prepare_export(catalog: Catalog, query: Query) -> tuple[int, Export]:
@@ -131,8 +150,8 @@ def _summary(name: str, entry: CatalogEntry) -> Fields:
         "first": timeline.steps[0],
         "last": timeline.steps[-1],
         "end": end_of(entry.overview.steps),
-        "layers": len(entry.overview.rows),
-        "nesting": max((row.name.count("/") for row in entry.overview.rows), default=0),
+        "layers": len(entry.overview.layers),
+        "nesting": max((row.name.count("/") for row in entry.overview.layers), default=0),
         "longest_name": max((len(row.name) for row in entry.overview.rows), default=0),
         "backward": entry.overview.has_backward,
         "target": _side(timeline.target),
@@ -152,6 +171,10 @@ def end_of(steps: Array) -> int:
 
 def _codes(verdicts: Array) -> Array:
     return np.where(np.isnan(verdicts), NO_VERDICT, verdicts).astype(np.uint8)
+
+
+def _row(row: LayerDiff) -> Fields:
+    return {**vars(row), "forward": _metrics(row.forward), "backward": _metrics(row.backward)}
 
 
 def _metrics(metrics: Metrics | None) -> Fields | None:

@@ -1,6 +1,7 @@
 """Reports and logs with planted answers, made without a model."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,16 @@ NAMES = ("dense", "relu", "dense_1", "l2_norm", "logits")
 SHAPE = (4, 6, 5, 3)
 WORST_EXAMPLE = 2
 CAUSE = "Its squares pass float16's 65,504; give this layer dtype='float32'."
+STEP_NAMES = (
+    "state:bn/moving_mean",
+    "loss:mse",
+    "update:dense/kernel",
+    "update:dense/bias",
+    "metric:accuracy",
+)
+WEIGHT_SHAPE = (7, 3)
+GRADIENTS = tuple(np.arange(6, dtype="float32").reshape(3, 2) * scale for scale in (1, 2))
+NO_INFERENCE = "Inference mode was not compared."
 NOTES = {
     "ok": {},
     "unchecked": {"symptom": "is unchecked", "cause": "It draws random numbers."},
@@ -79,6 +90,36 @@ def report(
         for index, name in enumerate(names)
     ]
     return Report(layers, REFERENCE, target, metrics(output), lambda index: values(index, shape))
+
+
+def with_step(
+    layers: Report,
+    verdicts: Mapping[str, str] | None = None,
+    *,
+    names: Iterable[str] = STEP_NAMES,
+    backward: Mapping[str, str] | None = None,
+    not_compared: Iterable[str] = (NO_INFERENCE,),
+) -> Report:
+    """Add the rest of a training step to a report, and gradients to its backward faults."""
+    rows = []
+    for index, name in enumerate(names, len(layers.layers)):
+        part = name.partition(":")[0]
+        forward = replace(metrics((verdicts or {}).get(name, "ok")), carried_error=np.nan)
+        gradient = metrics(backward[name]) if name in (backward or {}) else None
+        shape = () if part in ("loss", "metric") else WEIGHT_SHAPE
+        rows.append(
+            LayerDiff(index, name, "Adam", None, forward, gradient, shape, "float16", part=part)
+        )
+
+    def values_of(index: int) -> LayerValues:
+        row = [*layers.layers, *rows][index]
+        found = layers.values(index) if row.part == "layer" else values(index, WEIGHT_SHAPE)
+        if row.shape == ():
+            found = LayerValues(np.array(41.0, "float32"), np.array(12.0, "float32"))
+        is_gradient_fault = row.phase == "backward" and row.verdict != "unchecked"
+        return replace(found, gradients=GRADIENTS if is_gradient_fault else None)
+
+    return replace(layers, values=values_of, step_rows=rows, not_compared=list(not_compared))
 
 
 def writer(

@@ -136,7 +136,8 @@ def test_the_example_runs_without_a_download(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", *arguments])
     example = Path(__file__).parents[2] / "examples/cifar10_session.py"
     runpy.run_path(str(example), run_name="__main__")
-    assert "no fault in 26 layers" in capsys.readouterr().out
+    closing = capsys.readouterr().out.partition("no fault in 26 layers")[2]
+    assert "Gradients and updates were not compared" in closing
     layers = ("conv1", "conv2", "local3", "local4", "softmax_linear")
     tags = Logged(tmp_path / "summaries").tags
     assert {x for x in tags if x.endswith("/sparsity")} == {f"{x}/sparsity" for x in layers}

@@ -9,8 +9,9 @@ import pytest
 
 from kerasdebug.diff.records import Side
 from kerasdebug.events import times
+from tensorboard_plugin_kerasdebug import routes
 from tensorboard_plugin_kerasdebug.catalog import Catalog
-from tests.events.synthetic import report, write_log
+from tests.events.synthetic import NAMES, STEP_NAMES, report, with_step, write_log
 from tests.plugin.summary_logs import DEAD, write_summaries
 
 XLA = Side("xla")
@@ -68,6 +69,18 @@ def test_a_thousand_layers_are_one_download(server, logs):
     get(server, "timelines")
     nodes = json.loads(get(server, "export", run="diff/xla", step=0, index=-1)[1])
     assert [node["node"] for node in nodes if node["xla"]] == [f"{i}_n{i}" for i in range(1000)]
+
+
+def test_the_routes_give_only_layers_where_they_say_layers(tmp_path):
+    write_log(tmp_path, {0: with_step(report(target=XLA))})
+    catalog = Catalog(str(tmp_path))
+    query = {"run": "diff/xla", "step": "0", "low": "0", "high": "1", "columns": "1"}
+    assert routes.timelines(catalog, {})["timelines"][0]["layers"] == len(NAMES)
+    assert tuple(row["name"] for row in routes.check(catalog, query)["layers"]) == NAMES
+    for asked, names in (({}, NAMES), ({"rows": "all"}, NAMES + STEP_NAMES)):
+        grid = routes.grid(catalog, query | asked)
+        assert tuple(row["name"] for row in grid["rows"]) == names
+        assert grid["verdict"].shape == grid["value"].shape == (1, len(names))
 
 
 def test_every_folder_of_a_logdir_spec_keeps_a_name_of_its_own(tmp_path):

@@ -18,6 +18,22 @@ export const whole = (number) => number.toLocaleString("en-US");
 
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 
+// What a row of each part is called, as in kerasdebug/diff/coverage.py.
+export const NOUNS = {
+  layer: "layer",
+  state: "state variable",
+  loss: "loss term",
+  update: "update",
+  metric: "metric",
+};
+
+/** "3 layers, 1 loss term and 4 updates", from the number of rows of each part. */
+export function countRows(numbers) {
+  const parts = Object.keys(NOUNS).filter((part) => numbers[part]);
+  const words = parts.map((part) => count(numbers[part], NOUNS[part]));
+  return [words.slice(0, -1).join(", "), words.at(-1)].filter(Boolean).join(" and ");
+}
+
 /** An error, where NaN means that it was not measured. */
 export function error(number) {
   if (Number.isNaN(number)) return "–";

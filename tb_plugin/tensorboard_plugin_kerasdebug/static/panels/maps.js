@@ -60,9 +60,10 @@ export class MapsPanel {
     for (const each of tracks) {
       const map = Object.assign(this.#maps.get(each.name), {run: owners.get(each).name});
       const query = {run: each.name, revision: each.revision, metric};
+      const {columns} = map.view;
       const grid = isStatistic(metric)
         ? map.grid.follow("statistics_grid", query)
-        : map.grid.follow("grid", {...query, phase, low, high, columns: map.view.columns});
+        : map.grid.follow("grid", {...query, phase, low, high, columns, rows: "all"});
       map.view.update({
         ...{track: each, grid, steps, extent, least, filter, faultsOnly, depth, toggled, dark},
         // One legend serves them all.

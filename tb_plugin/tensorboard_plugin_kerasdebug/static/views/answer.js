@@ -1,7 +1,7 @@
 // The top of the page: the answer, what could not be read, or how to begin.
 
 import {h} from "../dom.js";
-import {count, whole} from "../format.js";
+import {count, countRows, whole} from "../format.js";
 
 const LISTED = 6;
 const USAGE = `import kerasdebug as kd
@@ -27,6 +27,7 @@ export function answerView(timeline, {onSelect}) {
       text,
     );
   const others = answer.faults.filter((fault) => fault !== culprit);
+  const stepRows = countRows(answer.checked_step_rows);
   const phaseOf = ({phase}) => (phase === "backward" ? " (backward)" : "");
   return [
     h(
@@ -49,8 +50,11 @@ export function answerView(timeline, {onSelect}) {
             ". ",
           ],
           `${whole(answer.checked)} of ${count(timeline.layers, "layer")} checked, `,
+          stepRows && `with ${stepRows}, `,
           `steps ${timeline.first} to ${timeline.last}.`,
         ),
+        answer.not_compared.length > 0 &&
+          h("p", {id: "not-compared"}, answer.not_compared.join(" ")),
         list("also-at-fault", "Also at fault", others, (fault) => [
           jump(fault, h("code", {}, fault.name)),
           `${phaseOf(fault)} from step ${fault.step}`,

@@ -1,7 +1,8 @@
-// Every layer in the chosen check.
+// Every row of the chosen check.
 
 import {h} from "../dom.js";
 import * as format from "../format.js";
+import {countParts, isStepRow} from "../rows.js";
 import {clamp} from "../scales.js";
 import {NAME_COLUMN, badge, meter, shownOf, tableView} from "./table.js";
 import {timeColumns, timesNote} from "./times.js";
@@ -19,14 +20,17 @@ const HARM = errorColumn("Harm", "harm", "The error that this layer alone causes
 
 export function checkTable(check, options, handlers) {
   const {phase, times, matches} = options;
-  const layers = check.layers
-    .filter((layer) => layer[phase])
-    .map(({index, name, kind, [phase]: metrics}) => ({index, name, kind, ...metrics}));
-  const byHarm = layers.filter(({harm}) => harm >= 0).sort((a, b) => b.harm - a.harm || 0);
+  const rows = [...check.layers, ...check.step_rows]
+    .filter((row) => row[phase])
+    .map(({index, name, kind, part, [phase]: metrics}) => ({index, name, kind, part, ...metrics}));
+  const shown = rows.filter(matches);
+  const stepRows = shown.filter(isStepRow);
+  const hasStep = check.step_rows.length > 0;
+  const byHarm = rows.filter(({harm}) => harm >= 0).sort((a, b) => b.harm - a.harm || 0);
   const timed = timeColumns(times);
   const columns = [
     {title: "#", kind: "index", cell: ({index}) => index},
-    NAME_COLUMN,
+    hasStep ? {...NAME_COLUMN, title: "Name"} : NAME_COLUMN,
     !timed.length && {title: "Kind", kind: "text kind", cell: ({kind}) => kind},
     {title: "Verdict", kind: "text badges", cell: ({verdict}) => badge(verdict)},
     errorColumn("Own error", "own_error"),
@@ -40,8 +44,14 @@ export function checkTable(check, options, handlers) {
     h(
       "div",
       {class: "heading"},
-      h("h2", {}, `Layers at step ${check.step}`),
-      h("small", {}, shownOf(layers.filter(matches).length, check.layers.length), `, ${phase}`),
+      h("h2", {}, `${hasStep ? "Results" : "Layers"} at step ${check.step}`),
+      h(
+        "small",
+        {},
+        shownOf(shown.length - stepRows.length, check.layers.length),
+        `, ${phase}`,
+        stepRows.length > 0 && `, with ${format.countRows(countParts(stepRows))}`,
+      ),
       h(
         "small",
         {class: "aside", title: cause || null},
@@ -51,7 +61,7 @@ export function checkTable(check, options, handlers) {
     ),
     byHarm.length > 0 && harmLine(byHarm.slice(0, RANKED), handlers),
     timesNote(times),
-    tableView(columns, layers, options, handlers),
+    tableView(columns, rows, options, handlers),
   ];
 }
 

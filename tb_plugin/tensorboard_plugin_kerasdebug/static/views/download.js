@@ -1,7 +1,6 @@
 // "Download tensor diff", and what the download holds or lacks.
 
 import {h} from "../dom.js";
-import {count} from "../format.js";
 
 export function downloadView({onIndex, onDownload}) {
   const button = (format, label, title, kind) =>
@@ -42,7 +41,7 @@ export function selectionView(selection, step) {
   if (!selection) return null;
   if (selection.error) return h("p", {class: "note error"}, selection.error);
   return [
-    h("p", {class: "facts"}, `Values of ${count(selection.stored, "layer")} at step ${step}.`),
+    h("p", {class: "facts"}, `Values of ${selection.holds} at step ${step}.`),
     selection.notes.map((note) => h("p", {class: "note"}, note)),
   ];
 }

@@ -3,7 +3,7 @@
 import {box, h, hideTooltip, pointer, present, show, showTooltip, svg} from "../dom.js";
 import * as format from "../format.js";
 import {METRICS, isStatistic} from "../metrics.js";
-import {foldRows, matcher} from "../rows.js";
+import {foldRows, hasPhases, matcher} from "../rows.js";
 import {clamp, confine, floorIndex, linear, zoomed} from "../scales.js";
 import {statusIcon} from "./answer.js";
 import {paintCells} from "./cells.js";
@@ -89,7 +89,9 @@ export class HeatMap {
     const folding = [filter, faultsOnly, depth, toggled];
     if (["filter", "faultsOnly", "depth"].some((key) => before?.[key] !== props[key]))
       this.#rowWindow = null;
-    this.#rows = foldRows(grid.rows, matcher(props, track.answer), props);
+    const matches = matcher(props, track.answer);
+    const shows = (row) => matches(row) && (grid.phase !== "backward" || hasPhases(row));
+    this.#rows = foldRows(grid.rows, shows, props);
     if (selected?.layer !== before?.selected?.layer) this.#revealRow(this.#selectedRow());
     const {x, y, width, height, rowWindow} = this.#geometry();
     const view = [grid, ...steps, width];
@@ -213,13 +215,13 @@ export class HeatMap {
         const classes = present(["label", kinds]).join(" ");
         const fold = {
           class: "fold",
-          "aria-label": `${folded ? "Unfold" : "Fold"} ${name}`,
-          onclick: () => this.#handlers.onFold(name),
+          "aria-label": `${folded ? "Unfold" : "Fold"} ${group}`,
+          onclick: () => this.#handlers.onFold(group),
         };
         return h(
           "div",
           {class: classes, style: box({top: y(place + 0.5)})},
-          group && (roomy || folded) && h("button", fold, folded ? "▸" : "▾"),
+          group && (roomy || folded || group !== name) && h("button", fold, folded ? "▸" : "▾"),
           h(
             "button",
             {class: "name", title: name, tabindex: -1, onclick: () => this.#chooseRow(place)},
@@ -309,7 +311,7 @@ export class HeatMap {
     const isCheck = !isStatistic(grid.metric);
     this.#mark("hovered-cell", this.#cellBox(cell.column, cell.row, x, y));
     showTooltip(event, cell.layer.name, [
-      isCheck && ["layer", `${cell.layer.index}, ${cell.layer.kind}`],
+      isCheck && [format.NOUNS[cell.layer.part], `${cell.layer.index}, ${cell.layer.kind}`],
       stepsLine(grid, cell.column),
       isCheck && ["verdict", format.VERDICTS[cell.state[0]] ?? "not in this check"],
       Number.isNaN(cell.value)

@@ -2,6 +2,7 @@
 
 import {h, hideTooltip, pointer, showTooltip, svg} from "../dom.js";
 import * as format from "../format.js";
+import {hasPhases} from "../rows.js";
 import {floorIndex, linear} from "../scales.js";
 import {errorScale, faultMarks, line, stepAxis, valueAxis} from "./chart.js";
 import {neighboursView} from "./neighbours.js";
@@ -42,17 +43,20 @@ export function layerHeading(name, verdict, when, noun, {onMoveStep}) {
 }
 
 export function layerHeader(check, name, phase, times, {onMoveStep, onSelect}) {
-  const layer = check.layers.find((each) => each.name === name);
+  const layer = [...check.layers, ...check.step_rows].find((each) => each.name === name);
   const metrics = layer?.[phase];
   const heading = layerHeading(name, metrics?.verdict, `step ${check.step}`, "check", {onMoveStep});
-  if (!metrics)
-    return [heading, h("p", {class: "facts"}, `This check has no ${phase} result for this layer.`)];
+  const noun = format.NOUNS[layer?.part ?? "layer"];
+  if (!metrics) {
+    const text = `This check has no ${phase} result for this ${noun}.`;
+    return [heading, h("p", {class: "facts"}, text)];
+  }
   const facts = [
-    `Layer ${layer.index}`,
+    `${noun[0].toUpperCase()}${noun.slice(1)} ${layer.index}`,
     layer.kind,
     layer.dtype,
     `[${layer.shape.join(", ")}]`,
-    phase,
+    hasPhases(layer) && phase,
   ];
   if (metrics.nonfinite) facts.push(`${format.whole(metrics.nonfinite)} misplaced NaN or Inf`);
   if (metrics.harm >= 0) facts.push(`harm ${format.error(metrics.harm)}`);
@@ -119,7 +123,7 @@ export function historyView(history, step, width, {onSelect}) {
         {class: "aside keys"},
         key("own", "own"),
         key("limit", "its limit"),
-        key("carried", "carried"),
+        carried.some((error) => !Number.isNaN(error)) && key("carried", "carried"),
       ),
     ),
     svg(

@@ -8,12 +8,16 @@ const BARS_HEIGHT = 44;
 const GAP = 10;
 
 export function valuesView(values, width, handlers) {
+  const title = h("h3", {}, titleOf(values));
+  // A loss or a metric is one number, which makes no picture.
+  if (!values.is_batch && values.picture?.covers.every((length) => length === 1))
+    return [h("div", {class: "heading"}, title), elementsTable(values.picture)];
   if (values.picture) {
     return [
       h(
         "div",
         {class: "heading"},
-        h("h3", {}, "Values"),
+        title,
         h("small", {}, scope(values)),
         channelPicker(values, handlers),
       ),
@@ -25,14 +29,27 @@ export function valuesView(values, width, handlers) {
   const {pooled, message} = values;
   if (!pooled) return null;
   return [
-    h("div", {class: "heading"}, h("h3", {}, "Values")),
+    h("div", {class: "heading"}, title),
     h("p", {class: "note", id: "no-values"}, message),
-    pooled.difference.length > 0 && pooledPicture(pooled, width),
+    pooled.difference.length > 0 && pooledPicture(values, width),
   ];
 }
 
-function scope({example, picture}) {
+function titleOf({part, query}) {
+  if (query.phase === "backward") return "Gradients";
+  return part === "update" || part === "state" ? "Change in this step" : "Values";
+}
+
+/** Only a layer's outputs are known to have examples, positions and channels. */
+function axesOf(isBatch) {
+  return isBatch
+    ? "examples and positions down, channels across."
+    : "the last axis across, the others down.";
+}
+
+function scope({example, picture, is_batch: isBatch}) {
   const shown = picture.example ?? example;
+  if (!isBatch) return shown === null ? null : `slice ${shown} of the first axis, the worst`;
   return shown === null ? "the whole batch" : `example ${shown}, the batch's worst`;
 }
 
@@ -77,7 +94,7 @@ function largest(...arrays) {
   );
 }
 
-function pictures({picture, channel}, width) {
+function pictures({picture, channel, is_batch: isBatch}, width) {
   const [rows, columns] = picture.size;
   // Wide pictures stand one above the other, so that their columns line up.
   const stacked = columns > 3 * rows;
@@ -135,14 +152,14 @@ function pictures({picture, channel}, width) {
       "p",
       {class: "facts"},
       `${picture.covers.map(format.whole).join(" × ")}: `,
-      channel === "all" ? "examples and positions down, channels across." : `channel ${channel}.`,
+      channel === "all" ? axesOf(isBatch) : `channel ${channel}.`,
       pooled && " Each pixel shows the worst element of its block.",
       nonfinite && [" ", h("i", {class: "swatch nonfinite"}), " NaN or Inf."],
     ),
   ];
 }
 
-function pooledPicture({size, difference}, width) {
+function pooledPicture({pooled: {size, difference}, is_batch: isBatch}, width) {
   const range = largest(difference);
   const style = box({width, height: clamp(size[0] * 12, 24, 160)});
   return [
@@ -157,7 +174,7 @@ function pooledPicture({size, difference}, width) {
       ),
       canvas(difference, size, (value) => 0.5 + value / (2 * range || 1), "--difference", {style}),
     ),
-    h("p", {class: "facts"}, "Examples and positions down, channels across."),
+    h("p", {class: "facts"}, `With ${axesOf(isBatch)}`),
   ];
 }
 
@@ -220,27 +237,28 @@ function worstElements(worst) {
   const heading = h("div", {class: "heading"}, h("h3", {}, "Worst elements"));
   if (!worst.reference.length)
     return [heading, h("p", {class: "facts"}, "Both sides are equal in every element.")];
+  return [heading, elementsTable(worst)];
+}
+
+function elementsTable(elements) {
   const row = (_, i) =>
     h(
       "tr",
       {},
       [
-        indexText(worst, i),
-        format.value(worst.reference[i]),
-        format.value(worst.target[i]),
-        format.value(worst.difference[i], 3),
+        indexText(elements, i),
+        format.value(elements.reference[i]),
+        format.value(elements.target[i]),
+        format.value(elements.difference[i], 3),
       ].map((text) => h("td", {}, text)),
     );
   const titles = ["Index", "Reference", "Target", "Difference"].map((title) => h("th", {}, title));
-  return [
-    heading,
-    h(
-      "table",
-      {id: "worst"},
-      h("thead", {}, h("tr", {}, titles)),
-      h("tbody", {}, Array.from(worst.reference, row)),
-    ),
-  ];
+  return h(
+    "table",
+    {id: "worst"},
+    h("thead", {}, h("tr", {}, titles)),
+    h("tbody", {}, Array.from(elements.reference, row)),
+  );
 }
 
 function indexText({index}, i) {
