@@ -14,13 +14,13 @@ export function downloadView({onIndex, onDownload}) {
     h(
       "div",
       {class: "segments", role: "group", "aria-label": "Other formats"},
-      button("zip", ".zip", "A text file for each layer and side, for a diff tool"),
+      button("zip", ".zip", "A text file for each row and side, for a diff tool"),
       button("npz", ".npz", "Arrays for NumPy"),
     ),
     h(
       "label",
       {},
-      "of layers",
+      "of rows",
       h("input", {id: "index", spellcheck: "false", oninput: ({target}) => onIndex(target.value)}),
     ),
     h(

@@ -55,7 +55,7 @@ export function layerHeader(check, name, phase, times, {onMoveStep, onSelect}) {
     `${noun[0].toUpperCase()}${noun.slice(1)} ${layer.index}`,
     layer.kind,
     layer.dtype,
-    `[${layer.shape.join(", ")}]`,
+    layer.shape.length > 0 && `[${layer.shape.join(", ")}]`,
     hasPhases(layer) && phase,
   ];
   if (metrics.nonfinite) facts.push(`${format.whole(metrics.nonfinite)} misplaced NaN or Inf`);
