@@ -67,7 +67,7 @@ def names(rows):
 
 
 def row(report, name):
-    (found,) = (layer for layer in report.layers if layer.name == name)
+    (found,) = (each for each in report.rows if each.name == name)
     return found
 
 

@@ -9,10 +9,12 @@ from kerasdebug.capture import entries
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.calls import Tensor
 from kerasdebug.capture.objective import objective_of_batch
+from kerasdebug.checker import coverage
 from kerasdebug.checker.checker import Checker
 from kerasdebug.checker.oom_retry import OutOfMemoryRetry, first_examples
 from kerasdebug.checker.options import Options
 from kerasdebug.checker.sides import ReferenceFailed, SideSpec, places_of
+from kerasdebug.checker.step.runner import Step
 from kerasdebug.diff.records import LayerDiff
 from kerasdebug.diff.report import Report
 from kerasdebug.distributed.engine import Engine
@@ -117,11 +119,18 @@ class DeviceChecker:
                 self.checks_float16_instead = True
             self._checker = Checker(backend, subject, (reference, target), settings.options, True)
         try:
-            return self._checker.check(subject, objective)
+            return self._checker.check(subject, objective, self._training, self._step(batch, state))
         except ReferenceFailed as error:
             if not settings.has_data:
                 raise
             raise UsageError(f"data= doesn't fit the model. {error}") from error
+
+    def _step(self, batch: Any, state: Mapping[int, Tensor]) -> Step | str:
+        """Return the training step to check, or the reason that only layers are checked."""
+        if not self._training:
+            return coverage.INFERENCE
+        is_unlabelled = self._settings.has_data and len(batch) == 1
+        return coverage.NO_LABELS if is_unlabelled else Step(batch, state)
 
     def close(self) -> None:
         """Release what the two sides hold, such as another backend's process."""
@@ -165,8 +174,11 @@ class TargetChecker:
         names = {fault.name for fault in report.faults} - self._faulty_on_two_devices
         if new := {name for name in names if (checker.place, name) not in self._cleared_on}:
             self._check_on_second_device(checker, new, state)
-        layers = [self._with_cause(x, checker) if x.name in names else x for x in report.layers]
-        return replace(report, layers=layers)
+        layers, step_rows = (
+            [self._with_cause(x, checker) if x.name in names else x for x in rows]
+            for rows in (report.layers, report.step_rows)
+        )
+        return replace(report, layers=layers, step_rows=step_rows)
 
     def _check_on_second_device(
         self, first: DeviceChecker, names: set[str], state: Mapping[int, Tensor]
@@ -179,7 +191,7 @@ class TargetChecker:
         except Exception:  # The second device's own check will warn. The first one's fault stands.
             return
         self._faulty_on_two_devices |= names & {fault.name for fault in report.faults}
-        cleared = names & {layer.name for layer in report.layers if layer.verdict == "ok"}
+        cleared = names & {row.name for row in report.rows if row.verdict == "ok"}
         self._cleared_on |= {(first.place, name): second.place for name in cleared}
 
     def _with_cause(self, layer: LayerDiff, checker: DeviceChecker) -> LayerDiff:

@@ -86,6 +86,8 @@ class Backend(ABC):
     loop_functions: Attributes = ()
     # Functions that take gradients, and may call rematerialized layers again to do so.
     gradient_functions: Attributes = ()
+    # The module whose `softmax` and `sigmoid` Keras calls.
+    activations: Any
     # Whether a training step writes to variables, or returns their new values.
     is_stateful = True
 
@@ -205,9 +207,22 @@ class Backend(ABC):
         """Run at once, even while a step that writes to variables is being traced."""
         return contextlib.nullcontext()
 
+    def making_variables(self) -> AbstractContextManager[Any]:
+        """What plain variables of our own must be made in, even while a pass is being traced."""
+        return contextlib.nullcontext()
+
     def updating(self) -> AbstractContextManager[Any]:
         """What an optimizer's update must run inside of."""
         return contextlib.nullcontext()
+
+    def apply_update(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
+        """Update the weights that an optimizer was built for, in the way that `fit` does."""
+        with self.updating():
+            optimizer.apply(gradients, weights)
+
+    def lookup_gradient(self, dense: Tensor, ids: Tensor, rows: Tensor) -> Any:
+        """The gradient that an optimizer gets for an embedding table, given both of its forms."""
+        return dense
 
     def dense(self, gradient: Any) -> Tensor:
         """A `snapshot` of a gradient, with any sparse rows added up."""

@@ -9,7 +9,7 @@ import keras
 from kerasdebug.diff.quantization import Quantization
 
 Tensor = Any  # A backend's tensor, or a NumPy array on its way to becoming one.
-Role = Literal["in", "out", "in_mask", "out_mask", "draw", "loss", "weight"]
+Role = Literal["in", "out", "in_mask", "out_mask", "draw", "loss", "weight", "state", "logits"]
 
 ROOT = ""  # The row name of the model itself.
 
@@ -17,7 +17,8 @@ ROOT = ""  # The row name of the model itself.
 class Slot(NamedTuple):
     """A tensor's place in a pass: a row's input, output, mask, draw, added loss or weight.
 
-    A weight's position is its place in the layer's `weights`.
+    A "state" is the value that a row writes to a weight. The position of both is the weight's
+    place in the layer's `weights`. "logits" are what a softmax or sigmoid made an output from.
     """
 
     row: str
@@ -38,6 +39,10 @@ class _Hole:
     position: int
 
 
+def _is_tensor(leaf: Any) -> bool:
+    return keras.ops.is_tensor(leaf) and not isinstance(leaf, keras.Variable)
+
+
 @dataclass(frozen=True)
 class Template:
     """A nest of arguments or results with its tensors taken out."""
@@ -45,11 +50,14 @@ class Template:
     nest: Any
 
     @staticmethod
-    def split(nest: Any) -> tuple["Template", list[Tensor]]:
+    def split(
+        nest: Any, is_taken: Callable[[Any], bool] = _is_tensor
+    ) -> tuple["Template", list[Tensor]]:
+        """Return the template, and the leaves that were taken out of it."""
         tensors: list[Tensor] = []
 
         def take(leaf: Any) -> Any:
-            if not keras.ops.is_tensor(leaf) or isinstance(leaf, keras.Variable):
+            if not is_taken(leaf):
                 return leaf
             tensors.append(leaf)
             return _Hole(len(tensors) - 1)
@@ -75,6 +83,23 @@ def _map(change: Callable[[Any], Any], nest: Any) -> Any:
     return change(nest)
 
 
+class StepOperation(keras.Operation):
+    """A part of a training step that is no layer, such as a loss, in a form that a pass can call.
+
+    So every side runs it, compiles it and takes its gradient just as it does for a layer.
+
+    Attributes:
+        layers: The layers that its code may use. Their calls count as part of it.
+        settings: Changes whenever a compiled pass of it is out of date.
+    """
+
+    layers: Sequence[Any] = ()
+    settings: str = ""
+
+    def __init__(self) -> None:
+        super().__init__(name="step")
+
+
 @dataclass
 class Call:
     """One row as a pass saw it.
@@ -94,6 +119,9 @@ class Call:
         sources: For an input, the slot that it came from unchanged: an input of the parent or an
             output of a sibling. For an output, one of its own inputs or a sublayer's output.
         children: The rows that it called.
+        writes: The dtype of each weight that it assigned to, by its "state" slot.
+        activations: For an outermost call's outputs that come straight from a softmax or a sigmoid:
+            that function's name and its axis.
         global_draws: The functions of NumPy's and Python's global generators that it called.
         unshared_draws: Whether it drew random numbers that the other side can't be given.
         gives_mask: For an outermost call, whether an output has a mask.
@@ -115,6 +143,8 @@ class Call:
     shapes: dict[Slot, tuple[int | None, ...]] = field(default_factory=dict)
     sources: dict[Slot, Slot] = field(default_factory=dict)
     children: list[str] = field(default_factory=list)
+    writes: dict[Slot, str] = field(default_factory=dict)
+    activations: dict[Slot, tuple[str, int]] = field(default_factory=dict)
     global_draws: set[str] = field(default_factory=set)
     unshared_draws: bool = False
     gives_mask: bool = False

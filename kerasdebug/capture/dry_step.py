@@ -67,6 +67,9 @@ class DryStep:
         choose_slots: Picks the tensors that are wanted. None wants none.
         gradients: Whether gradients are wanted.
         updates: Whether the variables' next values are wanted.
+
+    Attributes:
+        optimized: For each optimizer that the step has used, its variables by `id`.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class DryStep:
         gradients: bool,
         updates: bool = False,
     ) -> None:
+        self.optimized: Mapping[Any, Mapping[int, Any]] = {}
         self._backend = backend
         self._model = model
         self._choose_slots = choose_slots
@@ -153,6 +157,7 @@ class DryStep:
                 after = {id(v): backend.dense(new) for v, old, new in now if new is not old}
                 updates.catch_up()
 
+        self.optimized = updates.optimized
         named = loss_terms(logs) if isinstance(logs, dict) else {}
         losses = {
             term: keras.ops.mean(backend.dense(keras.ops.convert_to_tensor(value)))

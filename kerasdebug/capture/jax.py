@@ -69,6 +69,7 @@ class Jax(Backend):
     name = "jax"
     executions = {"eager": "eager", "xla": "xla", "compiled": "xla"}  # noqa: RUF012
     is_stateful = False
+    activations = jax.nn
     random_functions = tuple((jax.random, name) for name in _RANDOM)
 
     @functools.cached_property
@@ -274,6 +275,21 @@ class Jax(Backend):
         live = zip(model.metrics_variables, jax_metric_values(model), strict=True)
         values = {id(variable): value for variable, value in live}
         return [float(np.asarray(values[id(variable)])) for variable in variables]
+
+    def apply_update(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
+        def branch(
+            original: Function, condition: Any, if_true: Any, if_false: Any, *rest: Any
+        ) -> Any:
+            # Run eagerly, `cond` would compile the whole update of a loss scaler at every check.
+            if isinstance(condition, jax.core.Tracer):
+                return original(condition, if_true, if_false, *rest)
+            return (if_true if condition else if_false)(*rest)
+
+        state, values = ([v.value for v in part] for part in (optimizer.variables, weights))
+        with intercept(jax.lax, "cond", branch):
+            values, state = optimizer.stateless_apply(state, gradients, values)
+        for variable, value in zip([*weights, *optimizer.variables], values + state, strict=True):
+            variable.assign(value)
 
     def dense(self, gradient: Any) -> Tensor:
         return gradient.todense() if hasattr(gradient, "todense") else gradient

@@ -9,7 +9,7 @@ from typing import Any, cast
 import keras
 
 from kerasdebug.capture.backend import Backend, Layers
-from kerasdebug.capture.calls import Call, Slot, Template, Tensor
+from kerasdebug.capture.calls import Call, Slot, StepOperation, Template, Tensor
 from kerasdebug.capture.generators import StandIns, seeded
 from kerasdebug.internals.keras import LAYER_LOSSES, all_layers
 
@@ -21,12 +21,16 @@ _CONTAINERS = (list, dict)
 
 @dataclass(frozen=True)
 class EntryCall:
-    """One call that starts a pass: of the model, or of a layer that `train_step` calls itself."""
+    """One call that starts a pass: of the model, or of a layer that `train_step` calls itself.
+
+    Its inputs are cast to `dtypes`, where that has their slot.
+    """
 
     name: str
     operation: Any
     arguments: Template
     input_slots: tuple[Slot, ...]
+    dtypes: Mapping[Slot, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Subject:
         draw_seed: Decides, with a row's name, what the row draws from NumPy's and Python's global
             generators. So it draws the same on both sides, and when it is run alone.
         draw_names: For the rows of a second model, the names that decide it in place of their own.
+        step_operations: The rest of the training step, if that is checked too. Later passes of the
+            same check call them, so another backend gets them together with the model.
     """
 
     model: Any
@@ -57,6 +63,7 @@ class Subject:
     is_narrowed: bool = False
     draw_seed: int = 0
     draw_names: Mapping[str, str] = field(default_factory=dict)
+    step_operations: tuple[StepOperation, ...] | None = None
 
     @staticmethod
     def of(
@@ -138,6 +145,8 @@ def settings_of(layers: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def layers_of(operation: Any) -> list[Any]:
     """Return a layer and all the layers below it. A plain operation has none."""
+    if isinstance(operation, StepOperation):
+        return list(operation.layers)
     return all_layers(operation) if isinstance(operation, keras.layers.Layer) else []
 
 

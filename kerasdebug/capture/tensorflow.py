@@ -29,7 +29,12 @@ from kerasdebug.capture.calls import Slot, Tensor
 from kerasdebug.capture.intercept import intercept
 from kerasdebug.errors import UsageError
 from kerasdebug.internals.keras import has_strategy, stored_value
-from kerasdebug.internals.tensorflow import after_each_op, call_unchecked, uses_autograph
+from kerasdebug.internals.tensorflow import (
+    after_each_op,
+    call_unchecked,
+    outside_strategy_scope,
+    uses_autograph,
+)
 
 _STATELESS = ("uniform", "normal", "truncated_normal", "gamma", "binomial", "categorical")
 _STATEFUL = ("uniform", "normal", "truncated_normal", "gamma", "categorical", "shuffle")
@@ -51,6 +56,7 @@ class TensorFlow(Backend):
         *((tf.random, name) for name in _STATEFUL),
     )
     dropout_functions = ((tf.nn.experimental, "stateless_dropout"), (tf.nn, "dropout"))
+    activations = tf.nn
     gradient_functions = ((tf.GradientTape, "gradient"),)
     loop_functions = (
         *((tf, name) for name in _LOOPS),
@@ -232,6 +238,12 @@ class TensorFlow(Backend):
     def untraced(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
 
+    @contextlib.contextmanager
+    def making_variables(self) -> Iterator[None]:
+        # A tf.function allows new variables only in its first trace, and then traces again.
+        with self.untraced(), outside_strategy_scope():
+            yield
+
     def read(self, variable: Any) -> Tensor:
         with self.untraced():
             return tf.convert_to_tensor(stored_value(variable))
@@ -248,6 +260,9 @@ class TensorFlow(Backend):
     def metric_values(self, model: Any, variables: list[Any]) -> list[float]:
         # Read as a whole, a distributed one would wait for the other workers.
         return [sum(float(x.numpy()) for x in local_copies(v.value)) for v in variables]
+
+    def lookup_gradient(self, dense: Tensor, ids: Tensor, rows: Tensor) -> Any:
+        return tf.IndexedSlices(rows, ids, tf.shape(dense, ids.dtype))
 
     def dense(self, gradient: Any) -> Tensor:
         return tf.convert_to_tensor(gradient)

@@ -56,6 +56,7 @@ class Torch(Backend):
     executions = {"eager": "eager", "compiled": "compiled"}  # noqa: RUF012
     random_functions = tuple((torch, name) for name in _RANDOM)
     dropout_functions = ((torch.nn.functional, "dropout"),)
+    activations = torch.nn.functional
     gradient_functions = ((torch.autograd, "backward"), (torch.autograd, "grad"))
 
     def __init__(self) -> None:

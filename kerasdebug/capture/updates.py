@@ -56,19 +56,20 @@ class Updates:
 
     Attributes:
         gradients: By the variable's `id`: unscaled, and before clipping.
+        optimized: For each optimizer, the variables that it was given.
         rates: Each optimizer's learning rate, in the order of their use.
         scales: The loss scale of each that skips a step when gradients overflow.
     """
 
     def __init__(self, backend: Backend, journal: Journal | None, scope: Any) -> None:
         self.gradients: dict[Any, Tensor] = {}
+        self.optimized: dict[Any, dict[int, Any]] = {}
         self.rates: dict[Any, Tensor] = {}
         self.scales: dict[Any, Tensor] = {}
         self._backend = backend
         self._journal = journal
         self._scope = scope
         self._put_off: list[tuple[Any, list[Any], list[Any]]] = []
-        self._optimizers: list[int] = []
         self._is_inside = False
         self._trace = backend.current_scope()
 
@@ -146,14 +147,15 @@ class Updates:
         if self._backend.current_scope() != self._trace:  # Its tensors can't leave the branch.
             return
         scale = optimizer.scale_loss(1.0)
-        if id(optimizer) not in self._optimizers:
+        if optimizer not in self.optimized:
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 self.scales[len(self.rates)] = keras.ops.convert_to_tensor(scale)
-            self._optimizers.append(id(optimizer))
+            self.optimized[optimizer] = {}
             rate = keras.ops.convert_to_tensor(optimizer.learning_rate) * 1
             self.rates[len(self.rates)] = rate
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is not None and id(variable) not in self.gradients:
+                self.optimized[optimizer][id(variable)] = variable
                 dense = self._backend.dense(gradient)
                 is_scaled = not isinstance(scale, float) or scale != 1
                 self.gradients[id(variable)] = (

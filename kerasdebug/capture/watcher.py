@@ -1,6 +1,7 @@
 """Follows one pass through a model, recording and replacing tensors as a plan says."""
 
 import contextlib
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 import keras
 
 from kerasdebug.capture.backend import Backend, dtype_of, shape_of
-from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, Template, Tensor
+from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, StepOperation, Template, Tensor
 from kerasdebug.capture.generators import GENERATORS, StandIns, copies, redirected
 from kerasdebug.capture.intercept import intercept_all, via_stateless_call
 from kerasdebug.capture.subject import EntryCall, is_keras_code
@@ -22,8 +23,8 @@ from kerasdebug.internals.keras import call_context
 
 Function = Callable[..., Any]
 
-# Their sublayers run once per time step, and are judged as part of them.
-_LOOPING_LAYERS = (keras.layers.RNN, keras.layers.TimeDistributed)
+# The layers that these call are judged as part of them. An RNN's run once per time step.
+_OPAQUE = (keras.layers.RNN, keras.layers.TimeDistributed, StepOperation)
 
 
 @dataclass
@@ -63,10 +64,12 @@ class Watcher:
         self._name_outermost: Callable[[Any], str] = lambda operation: ROOT
         self._scope: Any = None
         self._is_hiding = not plan.is_watched
+        # By the identity of each result: the result, its logits, and the function with its axis.
+        self._activated: dict[Any, tuple[Tensor, Tensor, tuple[str, int]]] = {}
 
     def run(self, entry: EntryCall, inputs: Mapping[Slot, Tensor]) -> None:
         """Call an entry on its inputs."""
-        tensors = [self._fed(slot, inputs) for slot in entry.input_slots]
+        tensors = [self._fed(slot, inputs, entry.dtypes.get(slot)) for slot in entry.input_slots]
         args, kwargs = entry.arguments.fill(tensors)
         with self.watching(lambda operation: entry.name):
             entry.operation(*args, **kwargs)
@@ -116,7 +119,8 @@ class Watcher:
 
     def on_operation(self, original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Layers pass through here a second time, and keras.ops makes throwaway operations.
-        if isinstance(op, keras.layers.Layer) or id(op) not in self._members:
+        is_row = id(op) in self._members or isinstance(op, StepOperation)
+        if isinstance(op, keras.layers.Layer) or not is_row:
             return original(op, *args, **kwargs)
         return self.on_layer(original, op, *args, **kwargs)
 
@@ -130,6 +134,35 @@ class Watcher:
                 if self._taps:
                     self._taps.seed(slot, tensor)
         return original(layer, loss)
+
+    def on_assign(self, original: Function, variable: Any, value: Any) -> Any:
+        """Note what a row writes to one of its weights, such as a moving mean."""
+        written = original(variable, value)
+        for call in (frame.call for frame in reversed(self._frames)):
+            weights = [*map(id, getattr(call.operation, "weights", ()))]
+            if id(variable) in weights:
+                slot = Slot(call.name, "state", weights.index(id(variable)))
+                call.writes[slot] = str(variable.dtype)
+                self.values.pop(slot, None)
+                is_wanted = self._plan.record is None or slot in self._plan.record
+                # No tensor can leave a compiled loop or branch.
+                if is_wanted and self._backend.current_scope() == self._scope:
+                    stored = keras.ops.convert_to_tensor(value, variable.dtype)
+                    self.values[slot] = self._backend.snapshot(stored)
+                break
+        return written
+
+    def on_activation(self, name: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Remember the logits of a softmax or a sigmoid, in case the model returns its result."""
+        result = original(*args, **kwargs)
+        if self._plan.record is None and args:
+            axis = kwargs.get("axis", kwargs.get("dim", args[1] if len(args) > 1 else None))
+            function = name, axis if isinstance(axis, int) else -1
+            self._activated[self._backend.identity(result)] = result, args[0], function
+        return result
+
+    on_softmax = functools.partialmethod(on_activation, "softmax")
+    on_sigmoid = functools.partialmethod(on_activation, "sigmoid")
 
     def _generator(self, module: ModuleType, function: str) -> Any:
         """Return the generator for a draw from NumPy or Python, and note the draw on its row."""
@@ -186,8 +219,8 @@ class Watcher:
         return self._backend.snapshot(keras.ops.cast(fed, dtype_of(value)))
 
     def _is_hidden(self) -> bool:
-        inside_rnn = self._frames and isinstance(self._frames[-1].call.operation, _LOOPING_LAYERS)
-        if self._is_hiding or inside_rnn:
+        is_inside_opaque = self._frames and isinstance(self._frames[-1].call.operation, _OPAQUE)
+        if self._is_hiding or is_inside_opaque:
             return True
         return bool(self._backend.current_scope() != self._scope)
 
@@ -238,6 +271,11 @@ class Watcher:
             call.gives_mask = any(self._backend.get_mask(x) is not None for x in tensors)
         for position, tensor in enumerate(tensors):
             slot = self._note(call, "out", position, tensor, frame)
+            if call.parent is None and (
+                made := self._activated.get(self._backend.identity(tensor))
+            ):
+                _, logits, call.activations[slot] = made
+                self.values[slot._replace(role="logits")] = self._backend.snapshot(logits)
             tensors[position] = self._exchange(slot, tensor, call.sources.get(slot))
             if self._plan.perturb and slot not in call.sources:
                 tensors[position] = self._plan.perturb(tensor)
@@ -302,6 +340,9 @@ def interceptions(backend: Backend, watcher: Watcher | None = None) -> AbstractC
         (keras.layers.Layer, "add_loss", "on_add_loss"),
         (keras.layers.Layer, "compute_output_spec", "on_hidden"),
         (keras.Operation, "__call__", "on_operation"),
+        (keras.Variable, "assign", "on_assign"),
+        (backend.activations, "softmax", "on_softmax"),
+        (backend.activations, "sigmoid", "on_sigmoid"),
         *((owner, name, "on_hidden") for owner, name in backend.loop_functions),
         *((owner, name, "on_draw") for owner, name in backend.random_functions),
         *((owner, name, "on_dropout") for owner, name in backend.dropout_functions),

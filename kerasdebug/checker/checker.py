@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kerasdebug.capture.backend import Backend
@@ -12,6 +12,7 @@ from kerasdebug.capture.structure import RowLine, lines_of, root_computes
 from kerasdebug.capture.subject import Subject
 from kerasdebug.capture.watcher import interceptions
 from kerasdebug.capture.wiring import untangled
+from kerasdebug.checker import coverage
 from kerasdebug.checker.backward.runner import BackwardRunner
 from kerasdebug.checker.bisection import Bisection
 from kerasdebug.checker.group_rows import GroupRow, SharedSensitivity, is_group
@@ -21,6 +22,8 @@ from kerasdebug.checker.options import Options
 from kerasdebug.checker.outputs import model_outputs, why_outputs_are_unchecked
 from kerasdebug.checker.passes import Passes
 from kerasdebug.checker.sides import SideSpec, open_sides, run_reference, running_on
+from kerasdebug.checker.step.results import JudgedRow
+from kerasdebug.checker.step.runner import Step, StepRunner
 from kerasdebug.diff.judging import harm
 from kerasdebug.diff.judging.forward import judge_rows
 from kerasdebug.diff.judging.gradients import GradientResult
@@ -59,11 +62,26 @@ class Checker:
         self._outputs = OutputJudge(self._limits)
         self._backward = BackwardRunner(self._limits)
         self._bisection = Bisection()
+        self._has_two_models = places[1].model_or(subject.model) is not subject.model
+        self._step: StepRunner | None = None
         self._is_first = True
         self._lines: dict[str, RowLine] = {}
 
-    def check(self, subject: Subject, objective: Objective | None = None) -> Report:
-        """Return the report of the forward pass, and with an `objective` of the backward too."""
+    def check(
+        self, subject: Subject, objective: Objective | None, training: bool, step: Step | str
+    ) -> Report:
+        """Return the report of the forward pass, and with an `objective` of the backward too.
+
+        `step` is the training step whose other parts are checked as well, or the reason that there
+        is none.
+        """
+        step = coverage.SECOND_MODEL if self._has_two_models else step
+        runner = None
+        if isinstance(step, Step):
+            runner = self._step = self._step or StepRunner(
+                self._backend, subject.model, self._limits
+            )
+            subject = replace(subject, step_operations=runner.prepare(step, objective))
         with interceptions(self._backend):
             memory = Memory(self._backend, self._options.max_memory)
             plain = memory.keep(run_reference(self.sides.reference, subject))
@@ -73,7 +91,12 @@ class Checker:
             if self._is_first:
                 self._validate(passes)
                 self._is_first = False
-            return self._report(passes, objective)
+            report = self._report(passes, objective, runner)
+        no_step = step if isinstance(step, str) else None
+        left_out = coverage.left_out(
+            self._backend, subject.model, self.sides, training, objective is not None, no_step
+        )
+        return replace(report, not_compared=[*left_out, *(runner.not_compared if runner else ())])
 
     def _validate(self, passes: Passes) -> None:
         if self._options.layers:
@@ -81,7 +104,9 @@ class Checker:
         passes.reference.require_really_ran(passes.expected, "reference")
         passes.target.require_really_ran(passes.own, "target")
 
-    def _report(self, passes: Passes, objective: Objective | None) -> Report:
+    def _report(
+        self, passes: Passes, objective: Objective | None, step: StepRunner | None
+    ) -> Report:
         calls, layers = passes.expected.calls, self._options.layers
         selected = layers.select(calls, passes.subject.model.name) if layers else set(calls)
         shared = SharedSensitivity(passes)
@@ -118,8 +143,16 @@ class Checker:
         }
         passes.memory.release(carried)
         del carried
-        backward = self._backward.check(passes, outcomes, objective, feeds) if objective else {}
-        return self._assemble(passes, outcomes, forward, backward, output)
+        before_backward = step.check_forward(passes, outcomes) if step else outcomes
+        gradients: dict[str, GradientResult] = {}
+        flow = None
+        if objective:
+            gradients, flow = self._backward.check(passes, before_backward, objective, feeds)
+        if step:
+            step.check_updates_and_metrics(passes, flow)
+        return self._assemble(
+            passes, outcomes, forward, gradients, output, step.finish() if step else []
+        )
 
     def _judge_outputs(
         self,
@@ -145,6 +178,7 @@ class Checker:
         forward: Mapping[str, Metrics],
         gradients: Mapping[str, GradientResult],
         output: Metrics,
+        step_rows: Sequence[JudgedRow],
     ) -> Report:
         calls = passes.expected.calls
         if list(self._lines) != list(calls):
@@ -161,10 +195,19 @@ class Checker:
                 rows.append(replace(row, backward=backward.get(name)))
                 slots[index] = (name, slot)
 
-        def values(index: int) -> LayerValues | None:
-            return _values(passes, *slots[index]) if index in slots else None
+        others = dict(enumerate(step_rows, len(numbered)))
 
-        return Report(rows, passes.reference.side, passes.target.side, output, values)
+        def values(index: int) -> LayerValues | None:
+            if index not in slots:
+                return others[index].values() if index in others else None
+            found, result = _values(passes, *slots[index]), gradients.get(slots[index][0])
+            if found is None or result is None or result.pair is None:
+                return found
+            return replace(found, gradients=(result.pair.reference, result.pair.target))
+
+        sides = passes.reference.side, passes.target.side
+        records = [each.as_record(index) for index, each in others.items()]
+        return Report(rows, *sides, output, values, step_rows=records)
 
 
 def _carried_feeds(passes: Passes, outcomes: Mapping[str, Outcome]) -> dict[Slot, Tensor]:

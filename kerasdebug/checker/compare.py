@@ -6,13 +6,20 @@ from typing import Any
 import keras
 
 from kerasdebug.capture.backend import load_backend
-from kerasdebug.capture.entries import build_for_input, subject_of_input
-from kerasdebug.capture.objective import Objective
+from kerasdebug.capture.entries import (
+    as_tensors,
+    build_for_input,
+    subject_of_batch,
+    subject_of_input,
+)
+from kerasdebug.capture.objective import Objective, objective_of_batch
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.checker import Checker
+from kerasdebug.checker.coverage import NO_LABELS
 from kerasdebug.checker.oom_retry import OutOfMemoryRetry
 from kerasdebug.checker.options import LayerChoice, Options
 from kerasdebug.checker.sides import TargetFailed, places_of
+from kerasdebug.checker.step.runner import Step
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import KerasDebugWarning, UsageError, brief
 from kerasdebug.targets.protocol import ends_the_check
@@ -24,6 +31,8 @@ def compare(
     x: Any,
     target: Any,
     *,
+    y: Any = None,
+    sample_weight: Any = None,
     reference: Any = None,
     layers: LayerChoice = None,
     training: bool = False,
@@ -45,18 +54,22 @@ def compare(
         target: Words joined by "+", as in "gpu+xla+mixed_bfloat16", "torch" or "litert:int8"; a
             second Keras model; or the path of a `.keras`, `.tflite` or `.onnx` file. Parts left
             out are the default device, `eager`, and each layer's own policy.
+        y: The labels. With them, one whole training step of a compiled model is checked, whatever
+            `training` says: the loss terms, metrics, updates and layer state too.
+        sample_weight: The examples' weights in that step, as `fit` takes them.
         reference: Written like `target`. Parts left out come from "cpu+eager+float32".
         layers: Globs over layer paths, or a predicate of the layer. The default is every layer.
         training: Whether layers run in training mode. Dropout gets one mask for both sides.
-        gradients: Whether to compare each layer's gradients too, from a seeded gradient at the
-            outputs. The default follows `training`. LiteRT and ONNX have neither.
+        gradients: Whether to compare each layer's gradients too, from the loss or, without `y`,
+            from a seeded gradient. The default follows `training`. LiteRT and ONNX have neither.
         tolerance: Multiplies every limit.
         keep_float32: Like `layers`: the layers that run in float32 whatever the precision.
         max_memory: The bytes of tensors that the check holds in memory. The rest goes to a
             temporary file. The default is a quarter of the machine's memory.
 
     Returns:
-        A `Report`, with a verdict for each layer and for the outputs.
+        A `Report`, with a verdict for each layer, for each other part of the step, and for the
+        outputs.
 
     Raises:
         UsageError: An argument is wrong, or the target can't really run.
@@ -67,6 +80,8 @@ def compare(
     options = Options.parse(layers, keep_float32, tolerance, gradients, max_memory)
     first, second = Request.parse(reference, "reference"), Request.parse(target, "target")
     places = places_of(backend, first, second, eager_defaults(backend), model)
+    if y is not None or sample_weight is not None:
+        _require_a_step(model, y, second)
     if first.model is not None:
         model = first.model  # The rows are the reference's.
     for each in (model, places[1].model):
@@ -74,17 +89,31 @@ def compare(
             build_for_input(backend, each, x)
     if second.is_runtime and gradients:
         raise UsageError(f"target={target!s} has no gradients. Leave gradients= out.")
-    training, gradients = options.modes(training, not second.is_runtime)
-    subject = subject_of_input(backend, model, x, training, {})
+    training, gradients = options.modes(training or y is not None, not second.is_runtime)
+    whole = x
+    if y is not None:
+        whole = keras.utils.pack_x_y_sample_weight(
+            *(as_tensors(model, part) for part in (x, y, sample_weight))
+        )
+        _require_same_examples(whole)
+
+    def subject_of(batch: Any) -> Subject:
+        find = subject_of_input if y is None else subject_of_batch
+        return find(backend, model, batch, training, {})
+
+    subject = subject_of(whole)
     _require_examples(subject)
     checker = Checker(backend, subject, places, options)
 
     def check(batch: Any) -> Report:
-        part = subject if batch is x else subject_of_input(backend, model, batch, training, {})
-        return checker.check(part, Objective() if gradients else None)
+        part = subject if batch is whole else subject_of(batch)
+        if y is None:
+            return checker.check(part, Objective() if gradients else None, training, NO_LABELS)
+        objective = objective_of_batch(backend, model, batch, {}) if gradients else None
+        return checker.check(part, objective, training, Step(batch, is_the_users=True))
 
     try:
-        report = OutOfMemoryRetry().check(check, x)
+        report = OutOfMemoryRetry().check(check, whole)
     except TargetFailed as error:
         raise UsageError(str(error)) from error.__cause__
     except Exception as error:
@@ -97,6 +126,26 @@ def compare(
     if report.note:
         warnings.warn(report.note, KerasDebugWarning, stacklevel=2)
     return report
+
+
+def _require_a_step(model: Any, y: Any, target: Request) -> None:
+    if y is None:
+        raise UsageError("sample_weight= needs the labels too. Pass them as y=.")
+    if target.is_runtime:
+        raise UsageError("LiteRT and ONNX don't train, so there is no step to check. Leave y= out.")
+    if not getattr(model, "compiled", False):
+        raise UsageError(
+            f"y= checks a training step, but {model.name!r} is not compiled. Call "
+            "model.compile(optimizer, loss) first."
+        )
+
+
+def _require_same_examples(batch: tuple[Any, ...]) -> None:
+    """A loss would broadcast one label over all examples."""
+    shapes = (leaf.shape for leaf in keras.tree.flatten(batch) if leaf is not None)
+    if len(sizes := {shape[0] for shape in shapes if len(shape)}) > 1:
+        listed = " and ".join(map(str, sorted(sizes)))
+        raise UsageError(f"x, y and sample_weight must hold the same examples, but have {listed}.")
 
 
 def _require_examples(subject: Subject) -> None:

@@ -66,7 +66,8 @@ class GroupRow(KerasRow):
         super().__init__(passes, name)
         self._shared = shared
         self._group = [passes.expected.calls[x] for x in (*self.fused_layers(), name)]
-        self.is_random = any(call.slots("draw") or call.unshared_draws for call in self._group)
+        converted = (passes.own.calls[member.name] for member in self._group)
+        self.is_random = any(call.slots("draw") or call.unshared_draws for call in converted)
         call = passes.own.calls[name]
         outputs = call.slots("out")  # An augmentation hands its inputs on at inference.
         hands_on = bool(outputs) and all(slot in call.sources for slot in outputs)

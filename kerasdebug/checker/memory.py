@@ -39,18 +39,21 @@ class Memory:
 
     The rest is for that pass's feeds. What is spilled is mapped from a file without a name, which
     goes when its arrays do.
+
+    Attributes:
+        budget: In bytes.
     """
 
     def __init__(self, backend: Backend, budget: int | None = None) -> None:
         self._backend = backend
-        self._budget = budget or default_budget()
+        self.budget = budget or default_budget()
         self._held: dict[int, int] = {}  # The bytes of each tensor, by `id`.
         self._maps: list[mmap.mmap] = []
 
     def run(self, side: Target, subject: Subject, plan: Plan) -> Trace:
         """Return the result of `side.run`, made in as many parts as the budget asks for."""
         is_float64 = side.side.words.endswith("float64")
-        parts = split(plan, self._budget // 4, is_float64) if side.takes_feeds else [plan]
+        parts = split(plan, self.budget // 4, is_float64) if side.takes_feeds else [plan]
         values: dict[Slot, Tensor] = {}
         for part in parts:
             try:
@@ -68,7 +71,7 @@ class Memory:
     def keep(self, trace: Trace) -> Trace:
         """Return the same trace, with what doesn't fit on disk."""
         distinct = {id(value): value for value in trace.values.values()}
-        spilled, room = {}, self._budget // 2 - sum(self._held.values())
+        spilled, room = {}, self.budget // 2 - sum(self._held.values())
         for key, value in distinct.items():
             size = bytes_of(value.shape, dtype_of(value)) if is_dense_float(value) else 0
             if size < _LEAST_SPILLED or size <= room:

@@ -72,6 +72,10 @@ class Passes:
         """The target's pass, which shows each layer's own error."""
         return self.run(self.target, self.own_plan if self.target.takes_feeds else Plan())
 
+    def on_sides(self, sides: Sides, plain: Trace) -> "Passes":
+        """Return the same check between other sides, given the new reference's plain pass."""
+        return Passes(self.backend, self.subject, sides, plain, self.memory)
+
     def in_float32(self) -> "Passes | None":
         """Return the same check without 16-bit layers, or None if both sides would be the same.
 
@@ -91,7 +95,7 @@ class Passes:
                     return None
                 is_same = sides.reference is self.reference
                 plain = self.plain if is_same else self.run(sides.reference, Plan())
-                wide = Passes(self.backend, self.subject, sides, plain, self.memory)
+                wide = self.on_sides(sides, plain)
                 _ = wide.own, wide.expected  # Both run now, so that a failure is caught here.
                 return wide
         except RerunFailed as error:
@@ -139,6 +143,8 @@ class Passes:
         # A graph's outputs are its sublayers', and are only needed should it raise.
         wanted = [*watched, *(slot for c in calls.values() for slot in c.slots("out"))]
         feeds = {slot: values[slot] for slot in sorted(set(wanted)) if slot.role != "loss"}
+        if self.subject.step_operations is not None:
+            watched |= {slot for call in calls.values() for slot in call.writes}
         return Plan(watched, self.with_masks_and_draws(feeds), calls)
 
     def with_masks_and_draws(self, feeds: dict[Slot, Tensor]) -> dict[Slot, Tensor]:

@@ -52,7 +52,7 @@ class Sides:
 
     reference: Target
     target: Target
-    probe: LocalTarget
+    probe: Target
     overrides_dtypes: bool = False
 
     def close(self) -> None:

@@ -52,6 +52,12 @@ class Measurement:
         """Return the same error, held to another limit for the whole difference."""
         return replace(self, limit=limit, rms_ratio=_quotient(self.error, limit))
 
+    def against_size(self, difference: float, allowed: float) -> "Measurement":
+        """Return the same error, held to one absolute limit in place of the four tests."""
+        limit, ratio = _quotient(allowed, self.reference_rms), _quotient(difference, allowed)
+        others = dict.fromkeys(("scale_ratio", "channel_ratio", "element_ratio"), math.nan)
+        return replace(self, limit=limit, rms_ratio=ratio, **others)  # type: ignore[arg-type]
+
 
 def measure(
     reference: Array,

@@ -1,6 +1,8 @@
 """What kerasdebug uses of Keras's private attributes, and of the frames on its call stack."""
 
-from collections.abc import Sequence
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -43,6 +45,18 @@ TRAINING_STATE = frozenset(
     | {"_distribute_strategy", "_distribute_reduction_method"}
 )
 """What `compile` and `fit` leave on a model."""
+OPTIMIZER_BOOKKEEPING = frozenset(
+    {"built", "_lock", "_variables", "_trainable_variables", "_trainable_variables_indices"}
+    | {"_distribution_strategy", "_var_to_optimizer_idx", "_weight_decay_by_var_key"}
+    | {"_exclude_from_weight_decay", "_exclude_from_weight_decay_cache"}
+)
+"""What ties an optimizer to the very variables that it was built for."""
+METRIC_BOOKKEEPING = frozenset({"_variables", "_metrics"})
+"""The lists in which a metric tracks its variables and its inner metrics."""
+COMPILED_LOSS = "_compile_loss"
+"""Holds the object that `compute_loss` calls for the losses that `compile` was given."""
+LOSSES_OVERRIDE = "_losses_override"
+"""Holds a list that `layer.losses` returns in place of the real ones, unless it is empty."""
 
 _JAX_STATE = ("trainable", "non_trainable", "optimizer", "metrics")
 
@@ -128,6 +142,91 @@ def training_loss(model: Any, x: Any, y: Any, predictions: Any, sample_weight: A
 def tracks_each_output_loss(model: Any) -> bool:
     """Return whether the logs of `fit` have a loss for each of the model's outputs."""
     return bool(getattr(model._compile_loss, "metrics", ()))
+
+
+def compiled_loss_arguments(model: Any) -> tuple[type, tuple[Any, ...], Any] | None:
+    """Return the class, arguments and output names of what holds `compile`'s losses, if any."""
+    if (loss := model._compile_loss) is None:
+        return None
+    return type(loss), (loss._user_loss, loss._user_loss_weights), loss.output_names
+
+
+def compiled_metrics_arguments(model: Any) -> tuple[type, tuple[Any, ...], Any] | None:
+    """Return the same for `compile`'s metrics and weighted metrics."""
+    if (held := model._compile_metrics) is None:
+        return None
+    return type(held), (held._user_metrics, held._user_weighted_metrics), held.output_names
+
+
+def loss_terms_of(compiled_loss: Any) -> list[tuple[str, Any]]:
+    """Return the output's name and the `Loss` of each term of a compiled loss that was called."""
+    return [(term.name, term.loss) for term in compiled_loss._flat_losses]
+
+
+def keep_one_term(compiled_loss: Any, position: int) -> None:
+    """Make a compiled loss that has not been called yet compute only one of its terms."""
+    build = compiled_loss.build
+
+    def build_one(*args: Any) -> None:
+        build(*args)
+        forget_uninitialized(compiled_loss.variables)
+        compiled_loss._flat_losses = [compiled_loss._flat_losses[position]]
+        compiled_loss._metrics.clear()
+
+    compiled_loss.build = build_one
+
+
+def is_excluded_by_variable(optimizer: Any, weight: Any) -> bool:
+    """Return whether `exclude_from_weight_decay` was given this weight in its `var_list`."""
+    return optimizer._var_key(weight) in getattr(optimizer, "_exclude_from_weight_decay", ())
+
+
+def exclude_variables(optimizer: Any, weights: Iterable[Any]) -> None:
+    """Exclude these weights from weight decay, besides those that are excluded by name."""
+    optimizer._exclude_from_weight_decay = set(map(optimizer._var_key, weights))
+
+
+def own_optimized_variables(optimizer: Any) -> list[Any]:
+    """Return the variables that an optimizer was built for, even if it wraps another."""
+    return list(optimizer._trainable_variables)
+
+
+def set_path(variable: Any, path: str) -> None:
+    """Give a variable another's path, by which some optimizers choose how to update it."""
+    variable._path = path
+
+
+def _global_state() -> Any:
+    return sys.modules[keras.StatelessScope.__module__].global_state
+
+
+def current_stateless_scope() -> Any:
+    """Return the innermost open `keras.StatelessScope`, or None."""
+    return _global_state().get_global_attribute("stateless_scope")
+
+
+@contextlib.contextmanager
+def outside_stateless_scope() -> Iterator[None]:
+    """Suspend the open `keras.StatelessScope`, in which no variable can be given a first value."""
+    scope = current_stateless_scope()
+    _global_state().set_global_attribute("stateless_scope", None)
+    try:
+        yield
+    finally:
+        _global_state().set_global_attribute("stateless_scope", scope)
+
+
+def forget_uninitialized(variables: Iterable[Any]) -> None:
+    """Keep Keras from allocating these variables when the scope that they were made in ends."""
+    forgotten = set(map(id, variables))
+    waiting = _global_state().get_global_attribute("uninitialized_variables") or []
+    waiting[:] = [variable for variable in waiting if id(variable) not in forgotten]
+
+
+def attach_logits(probabilities: Any, logits: Any) -> None:
+    """Leave the logits on a tensor, as Keras's softmax and sigmoid do where they can."""
+    with contextlib.suppress(AttributeError):
+        probabilities._keras_logits = logits
 
 
 def set_jax_state(model: Any, state: Sequence[Any]) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 import keras
 
 from kerasdebug.capture.backend import Backend, Mark, dtype_of
-from kerasdebug.capture.calls import Call, Plan, Tensor, Trace
+from kerasdebug.capture.calls import Call, Plan, StepOperation, Tensor, Trace
 from kerasdebug.capture.compiled import CompiledRuns, Result, Tensors
 from kerasdebug.capture.subject import (
+    EntryCall,
     Subject,
     attributes_restored,
     layers_of,
@@ -23,7 +24,7 @@ from kerasdebug.diff.judging.limits import FORMATS
 from kerasdebug.diff.records import Side
 from kerasdebug.errors import UsageError
 from kerasdebug.targets.hardware import processor_name
-from kerasdebug.targets.precision import Recast, own_policy
+from kerasdebug.targets.precision import Recast, own_policy, variable_dtypes
 from kerasdebug.targets.protocol import Target
 from kerasdebug.text import count
 from kerasdebug.version import __version__
@@ -97,6 +98,10 @@ class LocalTarget(Target):
     @functools.cached_property
     def float32_format(self) -> str:
         return "tf32" if self._backend.uses_tf32(self.setup.device) else "float32"
+
+    def variable_dtypes(self) -> dict[int, str]:
+        layers = layers_of(self._model)
+        return variable_dtypes(layers, self.setup.policies(layers))
 
     def in_float32(self) -> "LocalTarget":
         policies = self.setup.policies(layers_of(self._model)).values()
@@ -201,7 +206,7 @@ class LocalTarget(Target):
             if self.is_eager:
                 calls, (values,) = watch(*parts)
             else:
-                entries = tuple((entry.name, repr(entry.arguments)) for entry in subject.entries)
+                entries = tuple(map(_signature, subject.entries))
                 pulled = pull and (frozenset(pull.shapes), pull.cut_at)
                 settings = settings_of(subject.layers)
                 watched = plan.is_watched, plan.record, pulled
@@ -214,6 +219,12 @@ class LocalTarget(Target):
             whole = replace(subject, layers=tuple(layers_of(self._model)))
             self._recast = Recast(self._backend, whole, self.setup.policies(whole.layers))
         return self._recast
+
+
+def _signature(entry: EntryCall) -> tuple[str, ...]:
+    """What a compiled pass depends on in an entry, besides its tensors' shapes and dtypes."""
+    settings = entry.operation.settings if isinstance(entry.operation, StepOperation) else ""
+    return entry.name, repr(entry.arguments), repr(entry.dtypes), settings
 
 
 def _float_outputs(call: Call) -> list[str]:

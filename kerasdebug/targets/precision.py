@@ -26,6 +26,19 @@ def own_policy(layer: Any) -> str | None:
     return str(compute) if compute == variable else f"mixed_{compute}"
 
 
+def variable_dtypes(layers: Iterable[Any], policies: Mapping[int, str]) -> dict[int, str]:
+    """Return the dtype of each variable that these policies store in another one, by its `id`."""
+    dtypes: dict[int, str] = {}
+    for layer in (layer for layer in layers if id(layer) in policies):
+        name = policies[id(layer)]
+        dtype = "float32" if name.startswith("mixed_") else name
+        if dtype != layer.variable_dtype:
+            dtypes |= {
+                id(v): dtype for v in own_variables(layer) if v.dtype == layer.variable_dtype
+            }
+    return dtypes
+
+
 class Recast:
     """The attributes that give layers other policies, worked out once and borrowed for each pass.
 
@@ -34,7 +47,7 @@ class Recast:
     """
 
     def __init__(self, backend: Backend, subject: Subject, policies: Mapping[int, str]) -> None:
-        self.variable_dtypes: dict[int, str] = {}
+        self.variable_dtypes = variable_dtypes(subject.layers, policies)
         self._changes: dict[int, Changes] = {}
         for layer in subject.layers:
             if (name := policies.get(id(layer))) and name != own_policy(layer):
@@ -47,11 +60,9 @@ class Recast:
         policy = keras.DTypePolicy(name)
         constants = _constants_under(backend, subject, layer, name)
         changes: Changes = [(layer, {**constants, LAYER_POLICY: policy})]
-        if policy.variable_dtype != layer.variable_dtype:
-            for variable in own_variables(layer):
-                if variable.dtype == layer.variable_dtype:
-                    self.variable_dtypes[id(variable)] = policy.variable_dtype
-                    changes.append((variable, {DTYPE: policy.variable_dtype}))
+        for variable in own_variables(layer):
+            if dtype := self.variable_dtypes.get(id(variable)):
+                changes.append((variable, {DTYPE: dtype}))
         if isinstance(layer, keras.layers.InputLayer) and layer.dtype in FORMATS:
             # A Sequential without an Input took its input dtype from the old policy.
             widest = "float64" if name == "float64" else "float32"

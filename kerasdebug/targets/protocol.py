@@ -46,6 +46,10 @@ class Target(ABC):
     def in_float32(self) -> "Target":
         """The same place with no 16-bit layer, to tell lost precision from a wrong result."""
 
+    def variable_dtypes(self) -> dict[int, str]:
+        """The dtype of each variable that is stored in another one than its own, by its `id`."""
+        return {}
+
     def require_really_ran(self, trace: Trace, role: str) -> None:  # noqa: B027
         """Raise if its device or dtype was ignored: it would show no difference, and prove nothing.
 

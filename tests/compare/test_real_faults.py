@@ -54,7 +54,9 @@ def test_an_overflow_names_its_layer_and_no_other(build, execution):
     report = kd.compare(*build(), f"{execution}+mixed_float16")
     assert names(report.faults) == ["culprit"]
     assert not report.unchecked
-    assert report.culprit.cause.endswith("give this layer dtype='float32'.")
+    assert report.culprit.cause.endswith(
+        "give this layer dtype='float32', and check that with keep_float32='culprit'."
+    )
     assert report.layers[-1].carried_error > 0.1 > 50 * report.layers[-1].own_error
 
 

@@ -219,3 +219,18 @@ def test_a_bug_of_ours_is_not_blamed_on_the_model(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         kd.compare(model, X, "mixed_float16")
+
+
+def test_a_gradient_fault_in_the_models_own_last_lines_is_named():
+    class Tail(keras.Model):
+        factor, only_in = 2.0, "float16"
+
+        def __init__(self):
+            super().__init__(name="tail")
+            self.dense = layers.Dense(4)
+
+        def call(self, x):
+            return BadGradient.call(self, self.dense(x))
+
+    report = kd.compare(Tail(), X, "mixed_float16", gradients=True)
+    assert [(fault.name, fault.phase) for fault in report.faults] == [("tail", "backward")]

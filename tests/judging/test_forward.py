@@ -73,10 +73,20 @@ RULES = {
         FakeRow(0 * X, 0 * X, inputs=[-X]),
     ),
     "random_draws": (FakeRow(X, 2 * X, is_random=True), "unchecked", FakeRow(X, X, is_random=True)),
+    "layer_not_ok": (
+        FakeRow(X, 2 * X, kind="state", layer_verdict="wrong"),
+        "unchecked",
+        FakeRow(X, 2 * X, kind="state", layer_verdict="ok"),
+    ),
     "nan_weight": (
         FakeRow(NAN, X, nan_weight="dense/kernel"),
         "unchecked",
         FakeRow(X, 2 * X, nan_weight="dense/kernel"),
+    ),
+    "nan_gradient": (
+        FakeRow(NAN, X, kind="update", is_fed_nan=True),
+        "unchecked",
+        FakeRow(X, 2 * X, kind="metric", is_fed_nan=True),
     ),
     "nan_input": (FakeRow(X, NAN, is_fed_new_nan=True), "unchecked", FakeRow(X, NAN)),
     "lost_input": (
@@ -89,6 +99,11 @@ RULES = {
         dropping(drop_path(DRAWS - 0.001)),
         "ok",
         dropping(drop_path(DRAWS[::-1] - 0.001)),
+    ),
+    "small_loss": (
+        FakeRow(1e-9, 1e-7, kind="loss", usual_size=2.3),
+        "ok",
+        FakeRow(1e-9, 1e-7, kind="regularizer"),
     ),
     "unrepeatable": (
         FakeRow(X, 1.01 * X, sensitivity=noise(0.1), rerun=drawing_anew()),

@@ -42,6 +42,7 @@ RULES = {
     "all_nan": (FakeGradients(times(np.nan), times(np.nan)), None, "unchecked"),
     "too_small_or_noisy": (FakeGradients(times(1e-9), times(0), "float16"), None, "unchecked"),
     "forward_not_ok": (DOUBLED, Outcome(Judgement("wrong")), "unchecked"),
+    "small_loss": (FakeGradients(times(1e-7), times(0), usual_size=0.1), None, "ok"),
     "rounding": (FakeGradients(noisy(1e3), blurred), None, "ok"),
     "flipped_draws": (DOUBLED, Outcome(OK, is_random=True), "unchecked"),
     "nan_operand": (FakeGradients(SAME, times(2), has_nonfinite_operands=True), None, "unchecked"),

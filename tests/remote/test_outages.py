@@ -48,9 +48,10 @@ def test_a_bucket_that_is_missing_or_forbidden_raises_at_the_start(
 
 
 def test_a_bad_wait_raises_at_the_start(url, monkeypatch):
-    monkeypatch.setenv(WAIT, "long")
-    with pytest.raises(kd.UsageError, match=f"{WAIT}='long'"):
-        kd.SummaryWriter(url)
+    with monkeypatch.context() as patch:  # The `url` fixture reads the variable when it ends.
+        patch.setenv(WAIT, "long")
+        with pytest.raises(kd.UsageError, match=f"{WAIT}='long'"):
+            kd.SummaryWriter(url)
 
 
 @pytest.mark.parametrize("gone_from", [0, pytest.param(2, marks=pytest.mark.thorough)])

@@ -218,7 +218,7 @@ def test_the_terminal_gets_three_lines_and_whole_progress_bars(tmp_path, capsys,
         "To see it: tensorboard --logdir 'my logs'",
         "kerasdebug: step 2: norm overflows in float16: its squares add up to "
         f"{np.square(one_long_vector()[1][25], dtype=float).sum():,.0f}, past float16's 65,504; "
-        "give this layer dtype='float32'.",
+        "give this layer dtype='float32', and check that with keep_float32='norm'.",
         "kerasdebug: norm overflows in float16 from step 2 (9 checks).",
     ]
     others = [line for line in lines if "kerasdebug" not in line]

@@ -27,12 +27,21 @@ class Flow:
         gradients: What arrived at each slot. A slot that nothing reached is left out.
         scale: What the loss was multiplied by.
         is_real: Whether training's gradients have this size.
+        is_from_loss: Whether it started from the real loss's gradient, and not from a seeded one.
     """
 
     start: Mapping[Slot, Array]
     gradients: Mapping[Slot, Array]
     scale: float
     is_real: bool
+    is_from_loss: bool
+
+    def unscaled(self, slot: Slot) -> Array:
+        """Return the gradient at a slot as it is without any loss scale."""
+        gradient = self.gradients[slot]
+        return (
+            gradient if self.scale == 1 else np.asarray(gradient / gradient.dtype.type(self.scale))
+        )
 
     def lifted_for(self, edges: Edges) -> "Flow":
         """Return it scaled up for a row whose gradients float16 would lose at this scale."""
@@ -69,8 +78,9 @@ class FlowFinder:
             plan = Plan(feeds=draws, guide=expected.calls, pull=Pull(start, shapes))
             found = passes.run(passes.reference, plan).values
             gradients = {slot: to_numpy(gradient) for slot, gradient in found.items()}
-            gradients |= {slot: start[slot] for slot in losses}
-            return Flow(start, gradients, scale, is_real and objective.scale is not None)
+            # Nothing lies behind the pass's ends, so what arrives there is what it starts from.
+            gradients |= {slot: x for slot, x in start.items() if slot in shapes or slot in losses}
+            return Flow(start, gradients, scale, is_real and objective.scale is not None, is_real)
 
         formats = (gradient_format(passes, *item) for item in edges.items())
         if all(fmt.largest > limits.FORMATS["float16"].largest for fmt in formats):

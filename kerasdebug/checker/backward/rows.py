@@ -15,16 +15,15 @@ from kerasdebug.diff.judging.limits import NumberFormat, coarsest
 from kerasdebug.diff.judging.questions import Arrays, GradientRow, TensorPair, Variation
 from kerasdebug.diff.measure import count_nonfinite
 from kerasdebug.diff.rounding import Change, untied
+from kerasdebug.targets.protocol import Target
 
 
 class LayerGradients(GradientRow):
     """The gradients of a layer or a plain operation, given the reference's at its outputs."""
 
-    forward: LayerRow
-
     def __init__(self, passes: Passes, name: str, edges: Edges, flow: Flow) -> None:
         passes.memory.trim()
-        self.forward = LayerRow(passes, name)
+        self.forward = self._layer = LayerRow(passes, name)
         self.number_format = gradient_format(passes, name, edges)
         flow = flow.lifted_for(edges) if self.number_format.name == "float16" else flow
         self.upstream = {s: flow.gradients[s] for s in edges.given if s in flow.gradients}
@@ -37,7 +36,7 @@ class LayerGradients(GradientRow):
     def rerun(
         self, side: str, upstream: Arrays, variation: Variation, change: Change | None = None
     ) -> Arrays:
-        passes, operands = self._passes, self.forward.replay.exact
+        passes, operands = self._passes, self._layer.replay.exact
         place = {"reference": passes.reference, "target": passes.target, "noise": passes.probe}[
             side
         ]
@@ -45,11 +44,15 @@ class LayerGradients(GradientRow):
         if variation.is_untied:
             operands = self._untied
         elif variation.is_rounded and side != "target":
-            operands = self.forward.rounded_operands
+            operands = self._layer.rounded_operands
+        return self.gradients_of(place, operands.changed(change) if change else operands, upstream)
+
+    def gradients_of(self, place: Target, operands: Operands, upstream: Arrays) -> Arrays:
+        """Return its gradients from a run by itself on these operands."""
         # The reference often is the side on which noise is measured, and then runs only once.
-        request = place, operands.changed(change) if change else operands, upstream
+        passes, request = self._passes, (place, operands, upstream)
         if any(new is not old for new, old in zip(request, self._last_request, strict=True)):
-            subject, plan = self.forward.replay.request(request[1], [])
+            subject, plan = self._layer.replay.request(operands, [])
             with as_rerun():
                 pull = Pull(upstream, self.shapes, passes.shared_rows)
                 found = place.run(subject, replace(plan, pull=pull)).values
@@ -76,7 +79,7 @@ class LayerGradients(GradientRow):
 
     def has_nonfinite_operands(self) -> bool:
         outputs = map(self._passes.expected_array, self._edges.given)
-        return self.forward.replay.exact.has_nonfinite or any(map(count_nonfinite, outputs))
+        return self._layer.replay.exact.has_nonfinite or any(map(count_nonfinite, outputs))
 
     def format_in_float32(self) -> NumberFormat | None:
         reference, target = self._passes.reference.in_float32(), self._passes.target.in_float32()
@@ -85,7 +88,7 @@ class LayerGradients(GradientRow):
 
     @functools.cached_property
     def _untied(self) -> Operands:
-        exact = self.forward.replay.exact
+        exact = self._layer.replay.exact
         tensors = {
             slot: value if slot.role == "draw" else untied(value, seed)
             for seed, (slot, value) in enumerate(exact.tensors.items())

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 from kerasdebug.capture.calls import Plan, Pull, Slot, Tensor
@@ -16,7 +16,7 @@ from kerasdebug.checker.passes import Passes, as_rerun
 from kerasdebug.diff.judging.gradients import GradientJudge, GradientResult
 from kerasdebug.diff.judging.limits import Limits
 from kerasdebug.diff.judging.outcomes import Outcome
-from kerasdebug.diff.judging.questions import Arrays, RerunFailed
+from kerasdebug.diff.judging.questions import Arrays, GradientRow, RerunFailed
 from kerasdebug.diff.measure import relative_error
 from kerasdebug.diff.records import Metrics
 
@@ -35,15 +35,22 @@ class BackwardRunner:
         passes: Passes,
         forward: Mapping[str, Outcome],
         objective: Objective,
-        carried_feeds: Mapping[Slot, Tensor],
-    ) -> dict[str, GradientResult]:
-        """Return the result of each row in `forward` that a gradient passes through."""
+        carried_feeds: Mapping[Slot, Tensor] | None,
+        row_of: Callable[[Passes, str, Edges, Flow], GradientRow] = LayerGradients,
+    ) -> tuple[dict[str, GradientResult], Flow | None]:
+        """Judge each row in `forward` that a gradient passes through.
+
+        With `carried_feeds`, the whole model also runs backward on the target, given these.
+
+        Returns:
+            Each row's result, and the reference's gradients if it has any.
+        """
         try:
             edges, flow = self._reference_flow(passes, objective)
         except RerunFailed as error:
             cause = f"the model has no gradient on the reference ({error})."
             metrics = Metrics("unchecked", symptom="is unchecked", cause=cause)
-            return dict.fromkeys(forward, GradientResult(metrics))
+            return dict.fromkeys(forward, GradientResult(metrics)), None
         edges = {
             name: row
             for name, row in edges.items()
@@ -51,14 +58,16 @@ class BackwardRunner:
             if any(slot in flow.gradients for slot in row.given)
         }
         self._may_retry = True
-        rows = (LayerGradients(passes, name, row, flow) for name, row in edges.items())
+        rows = (row_of(passes, name, row, flow) for name, row in edges.items())
         run_target = functools.partial(self._own_gradients, passes, edges)
         results = self._judge.judge(rows, forward, run_target)
+        if carried_feeds is None:
+            return results, flow
         carried = self._carried_errors(passes, edges, flow, carried_feeds)
         return {
             name: replace(x, metrics=replace(x.metrics, carried_error=carried.get(name, math.nan)))
             for name, x in results.items()
-        }
+        }, flow
 
     def _reference_flow(
         self, passes: Passes, objective: Objective

@@ -11,10 +11,17 @@ import numpy as np
 
 from kerasdebug.diff.judging import quantized_causes
 from kerasdebug.diff.judging.evidence import RowEvidence
-from kerasdebug.diff.judging.limits import NumberFormat
+from kerasdebug.diff.judging.limits import CULPRIT_SHARE, FORMATS, NumberFormat
 from kerasdebug.diff.judging.outcomes import Judgement
-from kerasdebug.diff.judging.questions import Row, TensorPair
-from kerasdebug.diff.measure import Measurement, count_nonfinite, largest_finite
+from kerasdebug.diff.judging.questions import Key, Row, Shortcut, TensorPair
+from kerasdebug.diff.measure import (
+    Measurement,
+    count_nonfinite,
+    largest_finite,
+    measure,
+    relative_error,
+)
+from kerasdebug.diff.records import Verdict
 from kerasdebug.text import as_number, as_share, count
 
 RAISES = "raises on the target"
@@ -39,6 +46,12 @@ _TO_FLOAT32 = {
     "graph operation": "cast its inputs to float32",
     "model": "give the model itself dtype='float32'",
     "converted": "rescale its weights, or convert it in float32",
+    "loss": "give the last layer dtype='float32', and compute the loss in float32",
+    "metric": "give the last layer dtype='float32'",
+    "added loss": "cast its inputs to float32, or give its layer dtype='float32'",
+    "regularizer": "keep the weights in float32, as a mixed policy does",
+    "update": "keep the weights in float32, as a mixed policy does",
+    "state": "give its layer dtype='float32'",
 }
 
 
@@ -51,15 +64,20 @@ def explain(evidence: RowEvidence) -> Judgement:
     if pair.reference.shape != pair.target.shape:
         shapes = f"{pair.target.shape} on the target and {pair.reference.shape} on the reference"
         return Judgement("wrong", "gives a different shape", f"it gives shape {shapes}.")
-    quantization = row.quantized.get(look.key)
+    shortcut = row.shortcut()
+    if shortcut and (found := taken_by_one_side(row, shortcut, evidence.agrees_in_float32)):
+        return found
+    quantization, what = row.quantized.get(look.key), _described(row, look.key, pair)
     if quantization and not measured.nonfinite and evidence.agrees_in_float32 is not False:
         return quantized_causes.beyond_rounding(quantization, measured, pair, known)
-    if fmt.is_half and (found := _lost_in_16_bits(evidence, measured, pair, known)):
-        symptom, cause = found
+    if fmt.is_half and (lost := _lost_in_16_bits(evidence, measured, pair, known)):
+        symptom, cause = lost
         cause = f"in the loss that it adds, {cause}" if pair.role == "loss" else cause
         return Judgement("nonfinite" if measured.nonfinite else "precision", symptom, cause)
 
     next_step = known or "run it alone on both sides to see which is right"
+    if row.is_fed_nan():
+        next_step = "the predictions or labels hold NaN or Inf, so find out why they do first"
     if measured.nonfinite:
         if not known and count_nonfinite(pair.reference):
             next_step = "find out why the reference has them first"
@@ -68,12 +86,13 @@ def explain(evidence: RowEvidence) -> Judgement:
         return Judgement("nonfinite", "handles NaN or Inf differently", cause)
     if measured.within_limits and not known:
         cause = (
-            f"{_difference(measured)}, and the smallest change to its inputs moves it about as "
-            f"far; its formula is unstable in {fmt.name}, so centre or rescale its inputs."
+            f"{_difference(measured, what)}, and the smallest change to its inputs moves it about "
+            f"as far; its formula is unstable in {fmt.name}, so centre or rescale its inputs."
         )
         return Judgement("precision", f"is unstable in {fmt.name}", cause)
     also = fmt.is_half and evidence.agrees_in_float32 is False
-    cause = _difference(measured) + ("" if known else " from the same inputs")  # It may be rewired.
+    cause = _difference(measured, what)
+    cause += "" if known else " from the same inputs"  # It may be wired differently.
     cause += ", and still does in float32" if also else ""
     return Judgement("wrong", "computes something else", f"{cause}; {next_step}.")
 
@@ -92,7 +111,7 @@ def _lost_in_16_bits(
         if (largest := largest_finite(getattr(values, what))) > fmt.largest:
             remedy = f"scale them down, or {wider}" if what in ("inputs", "outputs") else advice
             return overflows, f"its {what} reach {as_number(largest)}, past {the_limit}; {remedy}."
-    if look.is_thrown_off:
+    if look.is_thrown_off and row.is_in_model:
         has_whole = any(x.size > 1 and np.array_equal(x, np.rint(x)) for x in values.inputs)
         return thrown_off(fmt, look.shift, has_whole)
     if operation := _in_words(row.first_nonfinite_op(look.key)):
@@ -111,14 +130,48 @@ def _lost_in_16_bits(
         also = "and nowhere in float32" if was_tried else untried
         cause = f"NaN or Inf differ in {places} in {fmt.name}, {also}; {advice}."
         return f"gives NaN or Inf in {fmt.name}", cause
-    if 0 < measured.reference_rms * evidence.limits.own_error < fmt.floor:
+    if row.is_in_model and 0 < measured.reference_rms * evidence.limits.own_error < fmt.floor:
         return f"underflows in {fmt.name}", (
             f"its outputs, of size {as_number(measured.reference_rms)}, are too small for "
             f"{fmt.name}; scale them up, or {wider}."
         )
     also = "and agrees in float32" if was_tried else untried
-    cause = f"{_difference(measured)} in {fmt.name}, {also}; {advice}."
+    difference = _difference(measured, _described(row, look.key, pair))
+    cause = f"{difference} in {fmt.name}, {also}; {advice}."
     return f"loses precision in {fmt.name}", cause
+
+
+def taken_by_one_side(
+    row: Row, shortcut: Shortcut, agrees_in_float32: bool | None
+) -> Judgement | None:
+    """Return the fault of a row that differs mostly because one side takes a shortcut."""
+    pairs = [(row.pair(key), shortcut.without.pair(key)) for key in row.tensors()]
+
+    def is_moved(side: str) -> bool:
+        values = ((getattr(taken, side), getattr(without, side)) for taken, without in pairs)
+        return not all(measure(*both, FORMATS["float32"]).within_limits for both in values)
+
+    gap, left = (
+        max(relative_error(x.reference, x.target) for x in each)
+        for each in zip(*pairs, strict=True)
+    )
+    moved = is_moved("reference"), is_moved("target")
+    if moved[0] == moved[1] or not left <= (1 - CULPRIT_SHARE) * gap:
+        return None
+    taker, other = shortcut.sides if moved[0] else reversed(shortcut.sides)
+    verdict: Verdict = "precision" if row.number_format.is_half and agrees_in_float32 else "wrong"
+    if shortcut.name == "sparse":
+        cause = (
+            f"{taker} gives the optimizer a sparse gradient, with a row for each time that an id "
+            f"occurs, and {other} adds those rows up first; to make it dense, look the ids up in "
+            "`embeddings * 1`."
+        )
+        return Judgement(verdict, "treats repeated ids differently", cause)
+    cause = (
+        f"{taker} takes this {shortcut.name}'s logits and {other} clips its probabilities; leave "
+        "the activation off and pass from_logits=True."
+    )
+    return Judgement(verdict, "is clipped on one side", cause)
 
 
 def thrown_off(fmt: NumberFormat, shift: float, has_whole_inputs: bool = False) -> tuple[str, str]:
@@ -174,8 +227,12 @@ def _in_words(operation: str | None) -> str | None:
     return next((text for names, text in _OPERATIONS.items() if re.fullmatch(names, word)), None)
 
 
-def _difference(measured: Measurement) -> str:
+def _described(row: Row, key: Key, pair: TensorPair) -> str:
+    return f"the change of {row.describe(key)}" if pair.variable else row.describe(key)
+
+
+def _difference(measured: Measurement, what: str) -> str:
     if measured.rms_ratio > 1 or measured.scale_ratio > 1 or measured.within_limits:
-        return f"its output differs by {as_share(measured.error)}"
+        return f"{what} differs by {as_share(measured.error)}"
     where = "a channel" if measured.channel_ratio > 1 else "an element"
-    return f"{where} of its output differs by up to {as_number(measured.max_abs_error)}"
+    return f"{where} of {what} differs by up to {as_number(measured.max_abs_error)}"

@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff.judging.limits import MIN_ELEMENTS_FOR_SHARES, QUANTIZED, Limits, NumberFormat
+from kerasdebug.diff.judging.limits import (
+    HALF_SPACING,
+    MIN_ELEMENTS_FOR_SHARES,
+    QUANTIZED,
+    Limits,
+    NumberFormat,
+)
 from kerasdebug.diff.judging.outcomes import Judgement, Outcome
 from kerasdebug.diff.judging.questions import Arrays, Key, RerunFailed, Row, TensorPair
 from kerasdebug.diff.measure import (
@@ -162,6 +168,8 @@ class RowEvidence:
         # A quantized step covers weights and inputs together, and each of them was jittered.
         step = QUANTIZED[fmt.name].step / 2 if quantization else fmt.step
         noise = None if sensitivity is None else sensitivity * step
+        if pair.variable:
+            noise = storage_rounding(pair) if noise is None else noise + storage_rounding(pair)
 
         def test(expected: Array, actual: Array) -> Measurement:
             axis = pair.channel_axis
@@ -192,6 +200,8 @@ class RowEvidence:
         return references, shifts
 
     def _passes(self, found: Measurement) -> bool:
+        if not self.row.is_in_model:  # A loss or a change may rightly be near zero.
+            return found.within_limits
         is_tiny = found.size < MIN_ELEMENTS_FOR_SHARES and found.limit < self.limits.meaningless
         return found.within_limits and (found.error <= self.limits.own_error or is_tiny)
 
@@ -206,6 +216,14 @@ class RowEvidence:
         """A quantized row may also hand on a sublayer's tensor, which says nothing about it."""
         own = {key: found for key, found in self.first.items() if key in self.row.quantized}
         return self._worst(own or self.first)
+
+
+def storage_rounding(pair: TensorPair) -> Array:
+    """Return how far storing the new value may move each element of a variable's change."""
+    assert pair.variable is not None
+    with np.errstate(invalid="ignore", over="ignore"):
+        sizes = np.abs(pair.variable.old) + np.abs(pair.reference)
+    return np.asarray(np.nan_to_num(sizes, posinf=0) * HALF_SPACING[pair.variable.dtype])
 
 
 def is_decision(pair: TensorPair) -> bool:

@@ -29,13 +29,28 @@ def random_draws(evidence: RowEvidence) -> Outcome | None:
     return replace(evidence.outcome(_RANDOM), is_random=True) if evidence.row.is_random else None
 
 
+def layer_not_ok(evidence: RowEvidence) -> Outcome | None:
+    """A layer's state and its added loss differ for the same reason as its outputs do."""
+    if (verdict := evidence.row.layer_verdict()) in (None, "ok"):
+        return None
+    state = "unchecked" if verdict == "unchecked" else "at fault"
+    return evidence.outcome(unchecked(f"its layer is {state}."))
+
+
 def nan_weight(evidence: RowEvidence) -> Outcome | None:
     """Once training has turned a weight NaN, how each side hands NaN on is only an effect."""
     has_nan = any(evidence.first[key].nonfinite for key in evidence.failed)
+    has_nan |= evidence.row.is_fed_nan()
     if not has_nan or not (weight := evidence.row.nan_weight()):
         return None
     cause = f"it is fed NaN or Inf, and {weight} has already turned NaN."
     return evidence.outcome(unchecked(cause))
+
+
+def nan_gradient(evidence: RowEvidence) -> Outcome | None:
+    """An update from NaN or Inf is ruined on both sides, though each in its own way."""
+    is_excused = evidence.row.kind == "update" and evidence.row.is_fed_nan()
+    return evidence.outcome(unchecked("it is fed NaN or Inf already.")) if is_excused else None
 
 
 def nan_input(evidence: RowEvidence) -> Outcome | None:
@@ -99,6 +114,20 @@ def flipped_draws(evidence: RowEvidence) -> Outcome | None:
         return None
     outcome = evidence.outcome(OK)
     return replace(outcome, final=measured[outcome.key], is_random=True)
+
+
+def small_loss(evidence: RowEvidence) -> Outcome | None:
+    """Confident, right predictions give a loss near zero, where a large relative error is none."""
+    row, limit = evidence.row, evidence.limits.small_loss_steps * evidence.row.number_format.step
+    errors = {key: evidence.first[key] for key in evidence.failed}
+    if any(
+        x.nonfinite or not x.max_abs_error <= limit * row.usual_size(k) for k, x in errors.items()
+    ):
+        return None
+    outcome = evidence.outcome(OK)
+    found = errors[outcome.key]
+    allowed = limit * row.usual_size(outcome.key)
+    return replace(outcome, final=found.against_size(found.max_abs_error, allowed))
 
 
 def unrepeatable(evidence: RowEvidence) -> Outcome | None:
@@ -166,11 +195,14 @@ def too_sensitive(evidence: RowEvidence) -> Outcome | None:
 EXCUSES = RuleTable[RowEvidence](
     (
         random_draws,
+        layer_not_ok,
         nan_weight,
+        nan_gradient,
         nan_input,
         lost_input,
         rounding_residue,
         flipped_draws,
+        small_loss,
         unrepeatable,
         rounding,
         tiny_probabilities,

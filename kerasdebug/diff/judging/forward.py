@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from kerasdebug.diff.judging import causes, quantized
+from kerasdebug.diff.judging.changes import LOST_CHANGES
 from kerasdebug.diff.judging.doubts import DOUBTS
 from kerasdebug.diff.judging.evidence import RowEvidence
 from kerasdebug.diff.judging.excuses import EXCUSES
@@ -57,9 +58,11 @@ def _judge(evidence: RowEvidence, explain: bool) -> Outcome:
         return Outcome(unchecked(row.obstacle))
     if not evidence.first:
         return Outcome(OK)  # It only hands tensors on.
-    if not evidence.failed:
-        return DOUBTS.decide(evidence) or evidence.outcome(OK)
     try:
+        if lost := LOST_CHANGES.decide(evidence):
+            return lost
+        if not evidence.failed:
+            return DOUBTS.decide(evidence) or evidence.outcome(OK)
         if excused := EXCUSES.decide(evidence):
             return excused
         return evidence.second_outcome(causes.explain(evidence) if explain else Judgement("wrong"))

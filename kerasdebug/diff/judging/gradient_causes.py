@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff.judging.causes import nonfinite_counts, to_float32
+from kerasdebug.diff.judging.causes import nonfinite_counts, taken_by_one_side, to_float32
 from kerasdebug.diff.judging.gradient_evidence import GradientEvidence
 from kerasdebug.diff.judging.limits import SHORT_SUM_TERMS
 from kerasdebug.diff.judging.outcomes import Judgement
@@ -54,6 +54,11 @@ def explain(evidence: GradientEvidence, trials: Trials) -> Judgement:
     subject = f"its {row.weight_name(key) or 'input'}'s gradient"
     if sublayer := row.sublayer_name(key):
         subject = f"the gradient that it hands to {sublayer}"
+    if not row.forward.is_in_model:
+        subject = "its gradient"
+    shortcut = row.forward.shortcut()
+    if shortcut and (found := taken_by_one_side(row.forward, shortcut, trials.in_float32)):
+        return found
     advice, known = to_float32(row.forward), row.forward.known_difference()
     next_step = known or "compare each side with a finite difference"
     if is_tie := trials.without_ties and not known:

@@ -129,6 +129,16 @@ class GradientEvidence:
                     found = True
         return found
 
+    def beside_usual_size(self, key: Key) -> Measurement:
+        """Return a gradient's difference against a limit for small losses. Others fail it."""
+        look, row = self.look, self.row
+        limit = self.limits.small_loss_steps * row.number_format.step * row.usual_size(key)
+        if not limit or look.measured[key].nonfinite:
+            return replace(look.measured[key], rms_ratio=math.inf)
+        return look.measured[key].against_size(
+            rms_of(look.target[key] - look.reference[key]), limit
+        )
+
     def is_lost(self, gradient: Array, dtype: str | None) -> bool:
         """Return whether a gradient is too small or too large for a dtype."""
         limit = self.limits.lost_gradient
@@ -249,7 +259,7 @@ def _with_noise(found: Measurement, fmt: NumberFormat, noise: float, flips: floa
 
 
 def _kinks_and_saturation(pair: TensorPair, fmt: NumberFormat) -> Array:
-    """Outputs that differ in sign or in having reached a cap, or nearly saturate in 16 bits."""
+    """Outputs that differ in sign or in having reached a cap, or nearly saturate."""
     reference, target = pair.reference, pair.target
     if reference.shape != target.shape or not reference.size:
         return np.zeros(reference.shape, bool)
@@ -259,6 +269,9 @@ def _kinks_and_saturation(pair: TensorPair, fmt: NumberFormat) -> Array:
         for cap in {float(low), float(high)} - {0.0}:
             if cap.is_integer():
                 places |= (reference == cap) != (target == cap)
-        if fmt.is_half and low >= -1 and high <= 1:
-            places |= np.abs(reference) > constants.SATURATED
+        if low >= -1 and high <= 1:
+            is_near_one = np.abs(reference) > constants.SATURATED_IN_FLOAT32
+            # In float32, a slope can differ for this reason only where the outputs do.
+            is_rounded = is_near_one & (reference != target)
+            places |= np.abs(reference) > constants.SATURATED if fmt.is_half else is_rounded
     return places

@@ -30,6 +30,15 @@ def forward_not_ok(evidence: GradientEvidence) -> Outcome | None:
     return evidence.look.outcome(unchecked(f"its forward pass is {state}."))
 
 
+def small_loss(evidence: GradientEvidence) -> Outcome | None:
+    """Confident, right predictions give a gradient near zero, where a relative error is none."""
+    look = evidence.look
+    measured = {key: evidence.beside_usual_size(key) for key in look.failed}
+    if not measured or not all(found.rms_ratio <= 1 for found in measured.values()):
+        return None
+    return replace(look.outcome(OK), final=measured[look.worst])
+
+
 def rounding(evidence: GradientEvidence) -> Outcome | None:
     """Rounding the operands, and the noise that this causes, explain the difference.
 
@@ -58,7 +67,7 @@ def lost_gradient(evidence: GradientEvidence) -> Outcome | None:
 
 # For gradients that fail their first look. The first that applies decides.
 GRADIENT_EXCUSES = RuleTable[GradientEvidence](
-    (forward_not_ok, rounding, flipped_draws, nan_operand, lost_gradient)
+    (forward_not_ok, small_loss, rounding, flipped_draws, nan_operand, lost_gradient)
 )
 
 
@@ -72,7 +81,7 @@ def nan_upstream(evidence: GradientEvidence) -> Outcome | None:
 
 def saturated(evidence: GradientEvidence) -> Outcome | None:
     """Nothing was left once the saturated outputs were left out."""
-    judgement = unchecked("its outputs are saturated, where 16 bits hold nothing of the slope.")
+    judgement = unchecked("its outputs are saturated, where rounding leaves nothing of the slope.")
     return (
         evidence.look.outcome(judgement) if evidence.look.is_zero and evidence.is_masked else None
     )
@@ -92,6 +101,8 @@ def too_small_or_noisy(evidence: GradientEvidence) -> Outcome | None:
     limits = (found.limit for found in look.measured.values() if found.reference_rms)
     if look.is_zero or any(limit < evidence.limits.meaningless for limit in limits):
         return None
+    if evidence.beside_usual_size(look.worst).rms_ratio <= 1:
+        return None  # The loss is near zero, and so is its gradient on both sides.
     largest = max(look.reference.values(), key=rms_of)
     if not evidence.is_lost(largest, row.number_format.name):
         cause = "its gradient is too sensitive to rounding for any difference to mean something."

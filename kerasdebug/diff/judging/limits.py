@@ -37,6 +37,9 @@ FORMATS = {
     )
 }
 
+# The most that storing a value in a variable changes it, as a share of that value.
+HALF_SPACING = {"float64": 2.0**-53, "float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+
 # A quantized layer's step is the relative error that rounding its weights and inputs may add.
 QUANTIZED = {
     name: NumberFormat(name, step, 2.0**-126, 3.4e38)
@@ -64,8 +67,10 @@ class Limits:
     harmful_shift: float = 0.1  # The same, where that makes up most of the model's error.
     long_sum: float = 0.25  # The most that noise excuses in a weight's gradient, in 16 bits.
     flipped: float = 0.02  # Integers or booleans that may flip at near ties, in 16 bits.
+    lost_change: float = 0.5  # The part of a 16-bit variable's change that may round away.
 
     # In steps of the number format.
+    small_loss_steps: float = 2.0  # An error in a loss that is near zero, beside its usual size.
     probability_steps: float = 1.0  # An error in a 16-bit probability that matters to nobody.
     quantized_probability_steps: float = 4.0  # The same for a quantized model's output.
     quantized_flipped_steps: float = 8.0  # Integers that may flip, as a share of all of them.
@@ -111,11 +116,15 @@ LARGEST_FLOAT16_GRADIENT = 1024.0  # Where no real loss scale decides: 64 times 
 FAINT_FLOAT16_GRADIENT = 2.0**-12  # A layer whose largest gradient is then smaller than this...
 LIFTED_FLOAT16_GRADIENT = 2.0**-4  # ...has it scaled up to this.
 SATURATED = 0.875  # Past this, 16 bits hold too little of a sigmoid's or tanh's distance from 1.
+SATURATED_IN_FLOAT32 = 1 - 2.0**-8
 LONG_SUM_TERMS = 4096
 SHORT_SUM_TERMS = 64  # The output gradients that are kept, to see whether a short sum agrees.
 FLIP_ABOVE_MEDIAN = 16.0  # A jitter that moves a gradient this much more has flipped a decision.
 FLIPS_IN_SCALE = 16.0  # Divided by √size: the share of flip noise that the scale test allows.
 UNTYING_NOISE = 2.0**-6  # Added to inputs to break their ties, as a share of their size.
+
+# Updates.
+UNDERFLOWING_SHARE = 0.01  # An optimizer slot with this share of its values lost explains a fault.
 
 # Quantized layers.
 ROUNDING_IN_STEPS = 12**-0.5  # The rms error of rounding to the nearest step.

@@ -60,6 +60,10 @@ class Outcome:
     def verdict(self) -> Verdict:
         return self.judgement.verdict
 
+    @property
+    def is_fault(self) -> bool:
+        return self.verdict in FAULTS
+
     def metrics(self, carried_error: float, pair: Callable[[Key], TensorPair]) -> Metrics:
         """Return what a report shows of it. `pair` is asked only at a fault."""
         verdict, symptom, cause = self.verdict, self.judgement.symptom, self.judgement.cause

@@ -1,4 +1,4 @@
-"""What the judge may ask about a row: a Keras layer, a fused group or a TensorFlow 1 operation.
+"""What the judge may ask about a row: a layer, a fused group, a graph operation, a loss, an update.
 
 Most rows pass the first look, which needs only `tensors` and `pair`. The other questions may run
 the model, so they are asked only when the answer is needed. Each has a default answer, which means
@@ -8,20 +8,35 @@ the model, so they are asked only when the answer is needed. Each has a default 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from kerasdebug.arrays import Array
 from kerasdebug.diff.judging.limits import NumberFormat
 from kerasdebug.diff.quantization import Quantization
+from kerasdebug.diff.records import Verdict
 from kerasdebug.diff.rounding import Change
 
 Key = Any  # Names one of a row's tensors. The judge only hands it back.
 Arrays = Mapping[Key, Array]
-RowKind = Literal["layer", "operation", "model", "converted", "graph operation"]
+StepKind = Literal["loss", "regularizer", "added loss", "metric", "update", "state"]
+RowKind = Literal["layer", "operation", "model", "converted", "graph operation"] | StepKind
 
 
 class RerunFailed(Exception):
     """A row raised when it was run again by itself. The message quotes the error."""
+
+
+@dataclass(frozen=True)
+class StoredVariable:
+    """The variable that a change is added to.
+
+    Attributes:
+        old: Its value before, on the reference.
+        dtype: The dtype that the coarser side stores it in.
+    """
+
+    old: Array
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,7 @@ class TensorPair:
         channel_axis: -1, or 1 for channels-first.
         role: "out" for an output, "loss" for an added loss, else a sublayer's input or a mask.
         is_probability: Whether it comes from a sigmoid or a softmax.
+        variable: The variable that was written, if these values are its change.
     """
 
     reference: Array
@@ -41,6 +57,7 @@ class TensorPair:
     channel_axis: int = -1
     role: str = "out"
     is_probability: bool = False
+    variable: StoredVariable | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +68,21 @@ class HalfValues:
     outputs: Sequence[Array] = ()
     weights: Sequence[Array] = ()
     constants: Sequence[Array] = ()
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """A way of computing a row that only some backends take, and the same row without it.
+
+    Attributes:
+        name: "softmax" or "sigmoid", whose logits a loss may use, or "sparse" for a gradient.
+        without: The row, with neither side able to take it.
+        sides: A few words that name the reference, and the target.
+    """
+
+    name: str
+    without: "Row"
+    sides: tuple[str, str]
 
 
 class Row(ABC):
@@ -87,6 +119,15 @@ class Row(ABC):
     def pair(self, key: Key) -> TensorPair:
         """Return both sides' values of a tensor."""
 
+    @property
+    def is_in_model(self) -> bool:
+        """Whether it is a part of the model, and not of the rest of the training step."""
+        return self.kind not in get_args(StepKind)
+
+    def describe(self, key: Key) -> str:
+        """Return what a sentence calls a tensor, or the variable whose change it is."""
+        return "its output"
+
     def expect_questions(self, keys: Sequence[Key]) -> None:  # noqa: B027
         """Hear that these tensors failed the first look.
 
@@ -115,9 +156,17 @@ class Row(ABC):
         """Return the earlier rows that the target has fused into it."""
         return ()
 
+    def layer_verdict(self) -> Verdict | None:
+        """Return the forward verdict of the layer that writes this state or adds this loss."""
+        return None
+
     def nan_weight(self) -> str | None:
         """Return a weight that training has turned NaN, if this row is fed NaN or Inf."""
         return None
+
+    def is_fed_nan(self) -> bool:
+        """Return whether a loss, a metric or an update is given NaN or Inf on both sides."""
+        return False
 
     def is_fed_new_nan(self) -> bool:
         """Return whether it is fed NaN or Inf that only the target has."""
@@ -176,6 +225,14 @@ class Row(ABC):
 
     def first_nonfinite_op(self, key: Key) -> str | None:
         """Return the first operation inside it to turn finite values into NaN or Inf."""
+        return None
+
+    def usual_size(self, key: Key) -> float:
+        """Return the size beside which a loss or a metric that is near zero is to be seen."""
+        return 0.0
+
+    def shortcut(self) -> Shortcut | None:
+        """Return a shortcut that a backend could take for it."""
         return None
 
     # Its place in the whole model.
@@ -243,6 +300,10 @@ class GradientRow(ABC):
 
         "noise" is the reference in eager float32, and `change` is applied to every operand.
         """
+
+    def usual_size(self, key: Key) -> float:
+        """Return the rms of a loss's gradient for predictions that know nothing."""
+        return 0.0
 
     def weight_name(self, key: Key) -> str | None:
         """Return the name of the weight that a gradient belongs to, if it is a weight's."""

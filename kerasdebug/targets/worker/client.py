@@ -11,6 +11,7 @@ import keras
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Call, Plan, Template, Tensor
 from kerasdebug.capture.subject import Subject
+from kerasdebug.errors import UsageError
 from kerasdebug.internals.keras import stored_value
 from kerasdebug.targets.local import Setup
 from kerasdebug.targets.worker.array_cache import ArrayCache
@@ -87,7 +88,12 @@ class WorkerClient:
         is_new = not subject.is_narrowed and self._subject() is not subject
         if is_new or id(subject.model) not in self._known:
             # The model is packed at every check, since a callback may have changed it.
-            self._load([subject.model, *(entry.operation for entry in subject.entries)])
+            roots = [subject.model, *(entry.operation for entry in subject.entries)]
+            try:
+                self._load([*roots, *(subject.step_operations or ())])
+            except UsageError:
+                # A loss or an optimizer that can't be sent will fail its own pass, and no other.
+                self._load(roots)
             self._array_cache.begin_check()
             self._subject = weakref.ref(subject)
         job = self._pack(self._job(setup, subject, plan))
@@ -155,9 +161,10 @@ class WorkerClient:
             }
         pull = plan.pull and replace(plan.pull, seeds=array_keys(plan.pull.seeds))
         inputs = array_keys(subject.inputs)
+        left_out: dict[str, Any] = {"weights": {}, "variables": {}, "members": frozenset()}
         return PassJob(
             self._portable_setup(setup),
-            replace(subject, inputs=inputs, weights={}, variables={}, members=frozenset()),
+            replace(subject, inputs=inputs, step_operations=None, **left_out),
             weights,
             self._copied(subject.members),
             replace(plan, feeds=array_keys(plan.feeds), guide={}, pull=pull),

@@ -13,6 +13,7 @@ from kerasdebug.capture.subject import Subject, layers_of
 from kerasdebug.diff.records import Side
 from kerasdebug.errors import UsageError
 from kerasdebug.targets.local import LocalTarget, Setup
+from kerasdebug.targets.precision import variable_dtypes
 from kerasdebug.targets.protocol import SideLost, Target
 from kerasdebug.targets.worker.client import WorkerClient
 from kerasdebug.targets.worker.messages import ROLE, PassResult, SideDescription
@@ -84,6 +85,10 @@ class WorkerTarget(Target):
                 call.operation = self._client.objects[call.operation]
             calls[name] = call
         return _WorkerTrace(calls, result.values, result.setup_error)
+
+    def variable_dtypes(self) -> dict[int, str]:
+        layers = layers_of(self._model)
+        return variable_dtypes(layers, self._setup.policies(layers))
 
     def in_float32(self) -> "WorkerTarget":
         if not any(name.endswith("float16") for name in self._policies()):

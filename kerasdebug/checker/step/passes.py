@@ -1,0 +1,174 @@
+"""Runs the operations of a training step on both sides, each in its own dtypes."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kerasdebug.capture.calls import Plan, Slot, StepOperation, Template, Tensor, Trace
+from kerasdebug.capture.subject import EntryCall, Subject, layers_of
+from kerasdebug.checker.passes import Passes, as_rerun
+from kerasdebug.checker.sides import Sides
+from kerasdebug.diff.judging.limits import coarsest
+from kerasdebug.diff.records import Side
+from kerasdebug.targets.protocol import Target
+
+# For each row: its operation, and its keyword arguments with an `Operand` for each tensor.
+StepCalls = Mapping[str, tuple[StepOperation, Mapping[str, Any]]]
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A tensor that both sides are given.
+
+    Attributes:
+        value: Its values.
+        dtypes: The dtypes that it has on the reference and on the target, where they may differ.
+        mask: Its Keras mask.
+        is_prediction: Whether the model computed it.
+    """
+
+    value: Tensor
+    dtypes: tuple[str, str] | None = None
+    mask: Tensor | None = None
+    is_prediction: bool = False
+
+
+def as_operands(nest: Any) -> Any:
+    """Return a nest with each of its tensors as an `Operand`."""
+    template, tensors = Template.split(nest)
+    return template.fill([*map(Operand, tensors)])
+
+
+def weight_dtypes(passes: Passes, weights: Iterable[Any]) -> dict[int, tuple[str, str]]:
+    """Return the dtypes that the reference and the target store each weight in, by its `id`."""
+    first, second = passes.reference.variable_dtypes(), passes.target.variable_dtypes()
+    return {id(x): (first.get(id(x), x.dtype), second.get(id(x), x.dtype)) for x in weights}
+
+
+class StepPasses(Passes):
+    """The passes of some operations of a step. Each is an entry, so nothing needs to be fed.
+
+    Attributes:
+        predictions: The input slots that hold the model's outputs or their logits.
+    """
+
+    predictions: frozenset[Slot] = frozenset()
+
+    @staticmethod
+    def of(model_passes: Passes, calls: StepCalls) -> "StepPasses":
+        """Run the reference, at the same moment of training. Raises `RerunFailed` if it can't."""
+        entries, inputs = [], {}
+        operands: dict[Slot, Operand] = {}
+        for name, (operation, arguments) in calls.items():
+            template, found = Template.split(
+                ((), dict(arguments)), lambda x: isinstance(x, Operand)
+            )
+            slots = tuple(Slot(name, "in", position) for position in range(len(found)))
+            entries.append(EntryCall(name, operation, template, slots))
+            operands |= dict(zip(slots, found, strict=True))
+        for slot, operand in operands.items():
+            inputs[slot] = operand.value
+            if operand.mask is not None:
+                inputs[slot.mask] = operand.mask
+        layers = tuple(x for entry in entries for x in layers_of(entry.operation))
+        subject = replace(
+            model_passes.subject,
+            entries=tuple(entries),
+            inputs=inputs,
+            layers=layers,
+            is_narrowed=True,
+        )
+        dtypes = [{s: x.dtypes[side] for s, x in operands.items() if x.dtypes} for side in (0, 1)]
+        reference = _InDtypes(model_passes.reference, dtypes[0])
+        probe = _InDtypes(model_passes.probe, _widened(dtypes[0]))
+        is_probe = model_passes.probe is model_passes.reference and probe.dtypes == reference.dtypes
+        sides = Sides(
+            reference, _InDtypes(model_passes.target, dtypes[1]), reference if is_probe else probe
+        )
+        predictions = frozenset(slot for slot, each in operands.items() if each.is_prediction)
+        return _run_reference(model_passes, subject, sides, predictions)
+
+    @functools.cached_property
+    def own_plan(self) -> Plan:
+        return Plan(frozenset(self.output_slots), self.with_masks_and_draws({}), self.plain.calls)
+
+    @functools.cached_property
+    def without_shortcuts(self) -> "StepPasses":
+        """The same passes with `is_plain=True`, which no backend can take a shortcut in."""
+
+        def plain(entry: EntryCall) -> EntryCall:
+            args, kwargs = entry.arguments.nest
+            return replace(entry, arguments=Template((args, {**kwargs, "is_plain": True})))
+
+        subject = replace(self.subject, entries=tuple(map(plain, self.subject.entries)))
+        sides = Sides(self.reference, self.target, self.probe)
+        return _run_reference(self, subject, sides, self.predictions)
+
+    def on_sides(self, sides: Sides, plain: Trace) -> "StepPasses":
+        passes = StepPasses(self.backend, self.subject, sides, plain, self.memory)
+        passes.predictions = self.predictions
+        return passes
+
+    def arguments_of(self, name: str) -> Any:
+        """Return a call's keyword arguments, with each tensor's slot in its place."""
+        call = self.plain.calls[name]
+        return call.arguments.fill(call.slots("in"))[1]
+
+    def results_of(self, name: str) -> Any:
+        """Return a call's result, with each tensor's slot in its place."""
+        call = self.plain.calls[name]
+        return call.result.fill(call.slots("out"))
+
+
+def _run_reference(
+    like: Passes, subject: Subject, sides: Sides, predictions: frozenset[Slot]
+) -> StepPasses:
+    with as_rerun():
+        plain = like.memory.keep(sides.reference.run(subject, Plan()))
+    # The trace's copies count against the check's memory, and may be on disk.
+    kept = {slot: plain.values.get(slot, value) for slot, value in subject.inputs.items()}
+    passes = StepPasses(like.backend, replace(subject, inputs=kept), sides, plain, like.memory)
+    passes.predictions = predictions
+    return passes
+
+
+def _widened(dtypes: Mapping[Slot, str]) -> dict[Slot, str]:
+    return {slot: "float32" if coarsest([x]).is_half else x for slot, x in dtypes.items()}
+
+
+class _InDtypes(Target):
+    """A side that is given some inputs in the dtypes in which its own model would produce them."""
+
+    def __init__(self, place: Target, dtypes: Mapping[Slot, str]) -> None:
+        self.dtypes, self._place = dtypes, place
+
+    @property
+    def side(self) -> Side:
+        return self._place.side
+
+    @property
+    def is_eager(self) -> bool:
+        return self._place.is_eager
+
+    @property
+    def float32_format(self) -> str:
+        return self._place.float32_format
+
+    def run(self, subject: Subject, plan: Plan) -> Trace:
+        return self._place.run(self._cast(subject), plan)
+
+    def first_nonfinite_op(self, subject: Subject, plan: Plan) -> str | None:
+        return self._place.first_nonfinite_op(self._cast(subject), plan)
+
+    def in_float32(self) -> "_InDtypes":
+        place, dtypes = self._place.in_float32(), _widened(self.dtypes)
+        return self if place is self._place and dtypes == self.dtypes else _InDtypes(place, dtypes)
+
+    def _cast(self, subject: Subject) -> Subject:
+        def cast(entry: EntryCall) -> EntryCall:
+            return replace(
+                entry, dtypes={s: self.dtypes[s] for s in entry.input_slots if s in self.dtypes}
+            )
+
+        return replace(subject, entries=tuple(map(cast, subject.entries)))

@@ -1,0 +1,280 @@
+"""Answers the judge's questions about a loss term, a metric, an update or a layer's state."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from kerasdebug.arrays import Array
+from kerasdebug.capture.calls import Slot, Tensor, Trace
+from kerasdebug.checker.backward.edges import Edges
+from kerasdebug.checker.backward.flow import Flow
+from kerasdebug.checker.backward.rows import LayerGradients
+from kerasdebug.checker.layer_rows import LayerRow
+from kerasdebug.checker.passes import Passes, as_rerun
+from kerasdebug.checker.replay import Operands
+from kerasdebug.checker.step.passes import StepPasses
+from kerasdebug.diff.judging.limits import HALF_SPACING, NumberFormat, coarsest
+from kerasdebug.diff.judging.outcomes import Outcome
+from kerasdebug.diff.judging.questions import (
+    Arrays,
+    HalfValues,
+    RerunFailed,
+    Row,
+    Shortcut,
+    StepKind,
+    StoredVariable,
+    TensorPair,
+)
+from kerasdebug.diff.measure import rms_of
+from kerasdebug.diff.records import Verdict
+from kerasdebug.diff.rounding import rounded
+
+_BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "torch"}
+
+
+@dataclass(frozen=True)
+class RowSpec:
+    """Which tensors of a call make up one row.
+
+    Attributes:
+        name: The row's name.
+        kind: What sort of row it is.
+        class_name: That of the loss, metric, optimizer or layer, for the report.
+        tensors: What a sentence calls each of its tensors. The one to show comes first.
+        old: For each tensor that is a variable's new value, the old one.
+        shortcut: The name of a shortcut that a backend could take for it.
+        total_loss: For a loss that a layer adds, the size of the whole loss.
+    """
+
+    name: str
+    kind: StepKind
+    class_name: str
+    tensors: Mapping[Slot, str]
+    old: Mapping[Slot, Tensor] = field(default_factory=dict)
+    shortcut: str | None = None
+    total_loss: float = 0.0
+
+
+class SharedCall:
+    """One call whose results belong to several rows. It is run again only once for all of them.
+
+    Attributes:
+        wanted: The tensors that any of these rows may ask about.
+        error: What the call raised on the target, if anything.
+    """
+
+    def __init__(self, passes: Passes, name: str, error: str | None = None) -> None:
+        self.passes, self.name, self.error = passes, name, error
+        self.wanted: set[Slot] = set()
+
+    @functools.cached_property
+    def whole(self) -> LayerRow:
+        """Runs the call by itself."""
+        return LayerRow(self.passes, self.name)
+
+    @functools.cached_property
+    def is_fed_nan(self) -> bool:
+        """Whether any of its operands holds NaN or Inf."""
+        return self.whole.replay.exact.has_nonfinite
+
+    @functools.cached_property
+    def rounded(self) -> Mapping[Slot, tuple[Array | None, Array]]:
+        """`Row.rounded` for the wanted tensors."""
+        return self.whole.rounded(sorted(self.wanted))
+
+    @functools.cached_property
+    def sensitivity(self) -> Arrays:
+        """`Row.sensitivity` for the wanted tensors."""
+        return self.whole.sensitivity(sorted(self.wanted))
+
+    @functools.cached_property
+    def knowing_nothing(self) -> Operands | None:
+        """Its operands with every prediction or logit set to zero, if it takes predictions."""
+        exact, slots = self.whole.replay.exact, getattr(self.passes, "predictions", ())
+        zeros = {slot: np.zeros_like(x) for slot, x in exact.tensors.items() if slot in slots}
+        return replace(exact, tensors={**exact.tensors, **zeros}) if zeros else None
+
+    @functools.cached_property
+    def usual_sizes(self) -> Mapping[Slot, float]:
+        """The size of each wanted tensor for predictions that know nothing."""
+        if self.knowing_nothing is None:
+            return {}
+        with as_rerun():
+            found = self.whole.replay.run(self.passes.probe, self.knowing_nothing, [*self.wanted])
+        return {slot: rms_of(values) for slot, values in found.items()}
+
+    @functools.cached_property
+    def in_float32(self) -> "SharedCall | None":
+        """The same call with both sides in float32, or None if they would then be the same."""
+        return self._like(wide) if (wide := self.passes.in_float32()) else None
+
+    @functools.cached_property
+    def without_shortcuts(self) -> "SharedCall | None":
+        """The same call with no shortcut that a backend could take, if it can be run so."""
+        assert isinstance(self.passes, StepPasses)
+        try:
+            with as_rerun():
+                _ = self.passes.without_shortcuts.own
+        except RerunFailed:
+            return None
+        return self._like(self.passes.without_shortcuts)
+
+    def _like(self, passes: Passes) -> "SharedCall":
+        other = SharedCall(passes, self.name)
+        other.wanted = self.wanted
+        return other
+
+
+class StepRow(Row):
+    """A row of the training step. A variable is compared by its change, not by its new value.
+
+    Args:
+        call: The call that computes it.
+        spec: Its tensors.
+        layer: The outcome of that call's own row, if the call is a layer's.
+    """
+
+    def __init__(self, call: SharedCall, spec: RowSpec, layer: Outcome | None = None) -> None:
+        self.name, self.kind, self.spec, self.call_name = spec.name, spec.kind, spec, call.name
+        self.error, self._layer = call.error, layer
+        self._call, self._passes = call, call.passes
+        if self.error:
+            return
+        traces = self._passes.expected, self._passes.own
+        if all(slot in trace.values for slot in spec.tensors for trace in traces):
+            self.is_random = call.whole.is_random
+        else:
+            self.obstacle = "one side doesn't compute it, or does so inside a compiled loop."
+
+    def layer_verdict(self) -> Verdict | None:
+        return self._layer.verdict if self._layer else None
+
+    def shape(self, key: Slot) -> tuple[int, ...]:
+        """Return a tensor's shape."""
+        return tuple(map(int, self._passes.expected.values[key].shape))
+
+    def forget_reruns(self) -> None:
+        """Free the arrays of the second look. A report keeps the row, for its values."""
+        self._call = SharedCall(self._passes, self._call.name, self.error)
+
+    @functools.cached_property
+    def number_format(self) -> NumberFormat:
+        passes = self._passes
+        if self.kind not in ("update", "state"):
+            return passes.number_format(self._call.name)
+        # One optimizer may update weights of several dtypes.
+        dtypes = [x for key in self.tensors() for x in self.dtypes(key)]
+        if self.kind == "state":
+            dtypes.append(passes.number_format(self._call.name).name)
+        if "float32" in dtypes:
+            dtypes += [passes.reference.float32_format, passes.target.float32_format]
+        return coarsest(dtypes)
+
+    def dtypes(self, key: Slot) -> tuple[str, str]:
+        """Return a tensor's dtypes on the reference and on the target."""
+        return _dtype(self._passes.expected, key), _dtype(self._passes.own, key)
+
+    def tensors(self) -> list[Slot]:
+        return list(self.spec.tensors)
+
+    def describe(self, key: Slot) -> str:
+        return self.spec.tensors[key]
+
+    def pair(self, key: Slot) -> TensorPair:
+        reference, target = self._passes.pair(key)
+        dtypes = self.dtypes(key)
+        if key not in self.spec.old or not all(map(HALF_SPACING.__contains__, dtypes)):
+            return TensorPair(reference, target)
+        old = self._old(key, 0)
+        variable = StoredVariable(old, max(dtypes, key=HALF_SPACING.__getitem__))
+        return TensorPair(
+            _minus(reference, old), _minus(target, self._old(key, 1)), variable=variable
+        )
+
+    def is_fed_nan(self) -> bool:
+        return self._layer is None and self._call.is_fed_nan
+
+    def nan_weight(self) -> str | None:
+        return self._passes.nan_weight if self._call.is_fed_nan else None
+
+    def expect_questions(self, keys: Sequence[Slot]) -> None:
+        self._call.wanted.update(keys)
+
+    def rerun(self, key: Slot) -> Array | None:
+        # An update or a metric starts from a fresh copy, so only a loss can keep state of its own.
+        return self._call.whole.rerun(key) if self.kind == "loss" else None
+
+    def rounded(self, keys: Sequence[Slot]) -> dict[Slot, tuple[Array | None, Array]]:
+        found = {key: self._call.rounded[key] for key in keys if key in self._call.rounded}
+        for key, (before, after) in found.items():
+            if key in self.spec.old and after.dtype.kind == "f":
+                before = None if before is None else _minus(before, self._old(key, 0))
+                found[key] = before, _minus(after, self._old(key, 1))
+        return found
+
+    def sensitivity(self, keys: Sequence[Slot], by_scale: bool = False) -> Arrays:
+        return {key: self._call.sensitivity[key] for key in keys if key in self._call.sensitivity}
+
+    def usual_size(self, key: Slot) -> float:
+        if self.kind in ("loss", "metric"):
+            return self._call.usual_sizes.get(key, 0.0)
+        # A divergence is a small difference of large terms, of which 16 bits keep little.
+        return self.spec.total_loss if self.number_format.is_half else 0.0
+
+    def in_float32(self) -> list["StepRow"]:
+        return [StepRow(wide, self.spec)] if (wide := self._call.in_float32) else []
+
+    def shortcut(self) -> Shortcut | None:
+        if not self.spec.shortcut or (plain := self._call.without_shortcuts) is None:
+            return None
+        sides = self._passes.reference.side, self._passes.target.side
+        reference, target = (side.words.split("+") for side in sides)
+        # A side's words go from its backend to its precision.
+        names = _BACKENDS[reference[0]], _BACKENDS[target[0]]
+        if reference[0] == target[0]:
+            names = f"{names[0]} in {reference[-1]}", f"{names[1]} in {target[-1]}"
+        return Shortcut(
+            self.spec.shortcut, StepRow(plain, replace(self.spec, shortcut=None)), names
+        )
+
+    def half_values(self, key: Slot) -> HalfValues:
+        return HalfValues(outputs=[self._passes.pair(key)[0]] if self.kind == "state" else ())
+
+    def first_nonfinite_op(self, key: Slot) -> str | None:
+        is_own_call = self.kind in ("loss", "regularizer")
+        return self._call.whole.first_nonfinite_op(key) if is_own_call else None
+
+    def _old(self, key: Slot, side: int) -> Array:
+        """Each side's change is measured from the old value as that side stores it."""
+        return rounded(self._passes.backend.to_numpy(self.spec.old[key]), [self.dtypes(key)[side]])
+
+
+class LossGradients(LayerGradients):
+    """A loss term's gradient at the predictions or logits, or a regularizer's at its weight."""
+
+    def __init__(
+        self, rows: Mapping[str, StepRow], passes: Passes, name: str, edges: Edges, flow: Flow
+    ) -> None:
+        super().__init__(passes, name, edges, flow)
+        self.forward, self._call = rows[name], SharedCall(passes, name)
+
+    def output_pair(self, key: Slot) -> None:
+        return None  # A loss of nearly 1 is no saturated activation.
+
+    def usual_size(self, key: Slot) -> float:
+        if (operands := self._call.knowing_nothing) is None:
+            return 0.0
+        found = self.gradients_of(self._passes.probe, operands, self.upstream)
+        return rms_of(found[key]) if key in found else 0.0
+
+
+def _dtype(trace: Trace, slot: Slot) -> str:
+    call = trace.calls[slot.row]
+    return call.writes[slot] if slot.role == "state" else call.dtypes[slot]
+
+
+def _minus(new: Array, old: Array) -> Array:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(new - old)
