@@ -1,6 +1,7 @@
-"""The batch for `kerasdebug compare`: read from a file, or made up."""
+"""The batch for `kerasdebug compare`: inputs and labels read from files, or inputs made up."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,23 @@ _SAMPLE_EXAMPLES = 8
 _MAGIC = (b"\x93NUMPY", b"PK")
 
 
-def read_inputs(location: str) -> dict[str, Array]:
+@dataclass(frozen=True)
+class FileOption:
+    """An option that names a file of arrays.
+
+    Attributes:
+        flag: The option as it is typed.
+        tensors: What the arrays belong to, one to each: the model's "inputs" or its "outputs".
+    """
+
+    flag: str
+    tensors: str
+
+
+INPUTS, LABELS = FileOption("--inputs", "inputs"), FileOption("--labels", "outputs")
+
+
+def read_arrays(option: FileOption, location: str) -> dict[str, Array]:
     """Read a .npy or .npz file, told apart by content. Nothing is unpickled."""
     path = Path(location).expanduser()
     try:
@@ -24,14 +41,16 @@ def read_inputs(location: str) -> dict[str, Array]:
             loaded = np.load(file, allow_pickle=False)
             arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except OSError as error:
-        raise UsageError(f"--inputs {path} can't be read ({error.strerror or error}).") from error
+        raise UsageError(
+            f"{option.flag} {path} can't be read ({error.strerror or error})."
+        ) from error
     except Exception as error:
         raise UsageError(
-            f"--inputs {path} is not a whole .npy or .npz file of plain arrays ({brief(error)}). "
-            "Save the batch with numpy.save or numpy.savez."
+            f"{option.flag} {path} is not a whole .npy or .npz file of plain arrays "
+            f"({brief(error)}). Save the batch with numpy.save or numpy.savez."
         ) from error
     if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise UsageError(f"--inputs {path} holds no NumPy arrays. Save it with numpy.savez.")
+        raise UsageError(f"{option.flag} {path} holds no NumPy arrays. Save it with numpy.savez.")
     # Backends take only this machine's byte order.
     return {name: x.astype(x.dtype.newbyteorder("="), copy=False) for name, x in arrays.items()}
 
@@ -55,16 +74,20 @@ def sample_inputs(declared: Sequence[Any]) -> list[Array]:
     return arrays
 
 
-def arrange(arrays: Mapping[str, Array], structure: Any, declared: Sequence[Any]) -> Any:
-    """Return a file's arrays in the list or dict that the model takes.
+def arrange(
+    option: FileOption, arrays: Mapping[str, Array], structure: Any, own_names: Sequence[str]
+) -> Any:
+    """Return a file's arrays in the list or dict that the model takes or gives.
 
     Args:
+        option: The option that named the file.
         arrays: The file's arrays, by name. `numpy.savez` calls unnamed ones `arr_0` and so on.
-        structure: The model's symbolic inputs, in that list or dict.
-        declared: The same inputs in a flat list, which is empty if the model declares none.
+        structure: The model's symbolic inputs or outputs, in that list or dict.
+        own_names: Their names in a flat list, which is empty if the model declares none.
     """
     import keras
 
+    declared = keras.tree.flatten(structure)
     if len(arrays) == 1 and len(declared) <= 1 and not isinstance(structure, dict):
         return next(iter(arrays.values()))
     positions = [f"arr_{position}" for position in range(len(arrays))]
@@ -73,31 +96,34 @@ def arrange(arrays: Mapping[str, Array], structure: Any, declared: Sequence[Any]
         return unnamed or dict(arrays)
     paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
     has_keys = any(isinstance(part, str) for path in paths for part in path)
-    own_names = [tensor.name for tensor in declared]
     names = ["/".join(map(str, path)) for path in paths] if has_keys else own_names
     if len(arrays) == len(declared) == 1:
         flat = list(arrays.values())
     elif len(unnamed) == len(declared):
         # Keras sorts a dict by its keys, so the order in which it was written is not known.
-        flat = _by_shape(unnamed, declared, names) if has_keys else unnamed
+        flat = _by_shape(option, unnamed, declared, names) if has_keys else unnamed
     else:
-        flat = _by_name(arrays, names, own_names)
+        flat = _by_name(option, arrays, names, own_names)
     return keras.tree.pack_sequence_as(structure, flat)
 
 
-def _by_name(arrays: Mapping[str, Array], *namings: Sequence[str]) -> list[Array]:
+def _by_name(
+    option: FileOption, arrays: Mapping[str, Array], *namings: Sequence[str]
+) -> list[Array]:
     """Return the arrays under the first list of names that the file has in full."""
     for names in namings:
         if arrays.keys() >= set(names):
             return [arrays[name] for name in names]
     missing = next(name for name in namings[0] if name not in arrays)
     raise UsageError(
-        f"--inputs has no array named {missing!r}. The model's inputs are "
+        f"{option.flag} has no array named {missing!r}. The model's {option.tensors} are "
         f"{', '.join(namings[0])}; the file has {', '.join(arrays) or 'one unnamed array'}."
     )
 
 
-def _by_shape(arrays: list[Array], declared: Sequence[Any], names: Sequence[str]) -> list[Array]:
+def _by_shape(
+    option: FileOption, arrays: list[Array], declared: Sequence[Any], names: Sequence[str]
+) -> list[Array]:
     """Return for each input the one array whose examples have its shape."""
 
     def fits(array: Array, tensor: Any) -> bool:
@@ -107,7 +133,8 @@ def _by_shape(arrays: list[Array], declared: Sequence[Any], names: Sequence[str]
     choices = [[at for at, x in enumerate(arrays) if fits(x, tensor)] for tensor in declared]
     if sorted(choices) != [[at] for at in range(len(arrays))]:
         raise UsageError(
-            "--inputs has unnamed arrays, but the model takes a dict, and their shapes don't tell "
-            f"which is which. Name them: numpy.savez(file, {'=..., '.join(names)}=...)."
+            f"{option.flag} has unnamed arrays, but the model's {option.tensors} are a dict, and "
+            "their shapes don't tell which is which. "
+            f"Name them: numpy.savez(file, {'=..., '.join(names)}=...)."
         )
     return [arrays[at] for (at,) in choices]

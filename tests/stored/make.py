@@ -27,7 +27,7 @@ def contents(folder):
         for step in timeline.steps:
             key, report = f"{timeline.name} {step}", timeline.report(step)
             found["checks"][key] = shown(folder, "--run", timeline.name, "--step", str(step))
-            stored = ((row.name, report.values(row.index)) for row in report.layers)
+            stored = ((row.name, report.values(row.index)) for row in report.rows)
             found["values"][key] = {
                 name: {part: f"{x.shape} {x.tobytes().hex()}" for part, x in each.arrays().items()}
                 for name, each in stored
@@ -46,10 +46,11 @@ def train(folder):
     x = normal(8, 2)
     x[5, 1] = float("nan")
     stack = [keras.layers.Dense(2, "relu", name="dense"), BadGradient(2.0, "float16", name="slope")]
-    model = chain(x, *stack, OverflowsInFloat16(name="exp"))
-    model.compile("sgd", "mse")
+    norm = keras.layers.BatchNormalization(name="norm")
+    model = chain(x, norm, *stack, OverflowsInFloat16(name="exp"))
+    model.compile("sgd", "mse", metrics=["mae"])
     ours = [
-        kd.DiffCallback(folder, target="eager+mixed_float16", every_steps=9, tensors="faults"),
+        kd.DiffCallback(folder, target="eager+mixed_float16", every_steps=9, tensors="4-99,faults"),
         kd.SummaryCallback(folder, every_steps=9),
     ]
     model.fit(x, normal(8, 2), batch_size=2, shuffle=False, verbose=0, callbacks=ours)
