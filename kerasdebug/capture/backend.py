@@ -228,6 +228,11 @@ class Backend(ABC):
         """A `snapshot` of a gradient, with any sparse rows added up."""
         return self.snapshot(gradient)
 
+    def as_tensor(self, value: Any) -> Tensor:
+        """A `snapshot` of a number, a tensor, or a variable's value in the open scope."""
+        is_variable = isinstance(value, keras.Variable)
+        return self.dense(keras.ops.convert_to_tensor(value.value if is_variable else value))
+
     def abandon_step(self, model: Any, pending: PendingStep) -> None:  # noqa: B027
         """Leave the model whole when an opened step is not going to run."""
 

@@ -17,8 +17,9 @@ ROOT = ""  # The row name of the model itself.
 class Slot(NamedTuple):
     """A tensor's place in a pass: a row's input, output, mask, draw, added loss or weight.
 
-    A "state" is the value that a row writes to a weight. The position of both is the weight's
-    place in the layer's `weights`. "logits" are what a softmax or sigmoid made an output from.
+    A weight's position is its place in the layer's `weights`. A "state" is the value that a row
+    writes to the variable at that place in its `writable_variables`. "logits" are what a softmax
+    or a sigmoid made an output from.
     """
 
     row: str
@@ -119,7 +120,7 @@ class Call:
         sources: For an input, the slot that it came from unchanged: an input of the parent or an
             output of a sibling. For an output, one of its own inputs or a sublayer's output.
         children: The rows that it called.
-        writes: The dtype of each weight that it assigned to, by its "state" slot.
+        writes: The dtype of each variable that it assigned to, by its "state" slot.
         activations: For an outermost call's outputs that come straight from a softmax or a sigmoid:
             that function's name and its axis.
         global_draws: The functions of NumPy's and Python's global generators that it called.

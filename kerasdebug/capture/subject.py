@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import keras
 
-from kerasdebug.capture.backend import Backend, Layers
+from kerasdebug.capture.backend import Backend, Layers, held_by
 from kerasdebug.capture.calls import Call, Slot, StepOperation, Template, Tensor
 from kerasdebug.capture.generators import StandIns, seeded
 from kerasdebug.internals.keras import LAYER_LOSSES, all_layers
@@ -148,6 +148,14 @@ def layers_of(operation: Any) -> list[Any]:
     if isinstance(operation, StepOperation):
         return list(operation.layers)
     return all_layers(operation) if isinstance(operation, keras.layers.Layer) else []
+
+
+def writable_variables(operation: Any) -> list[Any]:
+    """Return a layer's weights, and then any that Keras doesn't list, as an RNN's state."""
+    if not isinstance(operation, keras.layers.Layer):
+        return []
+    found = [*operation.weights, *held_by([operation], (keras.Variable,))]
+    return list({id(variable): variable for variable in found}.values())
 
 
 def is_keras_code(code: Any) -> bool:

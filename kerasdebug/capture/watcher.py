@@ -16,7 +16,7 @@ from kerasdebug.capture.backend import Backend, dtype_of, shape_of
 from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, StepOperation, Template, Tensor
 from kerasdebug.capture.generators import GENERATORS, StandIns, copies, redirected
 from kerasdebug.capture.intercept import intercept_all, via_stateless_call
-from kerasdebug.capture.subject import EntryCall, is_keras_code
+from kerasdebug.capture.subject import EntryCall, is_keras_code, writable_variables
 from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.errors import brief, is_out_of_memory
 from kerasdebug.internals.keras import call_context
@@ -136,19 +136,22 @@ class Watcher:
         return original(layer, loss)
 
     def on_assign(self, original: Function, variable: Any, value: Any) -> Any:
-        """Note what a row writes to one of its weights, such as a moving mean."""
+        """Note what a row writes to one of its variables, such as a moving mean."""
         written = original(variable, value)
+        if variable.name == "seed_generator_state":  # The sides share their draws instead.
+            return written
         for call in (frame.call for frame in reversed(self._frames)):
-            weights = [*map(id, getattr(call.operation, "weights", ()))]
-            if id(variable) in weights:
-                slot = Slot(call.name, "state", weights.index(id(variable)))
+            held = [*map(id, writable_variables(call.operation))]
+            if id(variable) in held:
+                slot = Slot(call.name, "state", held.index(id(variable)))
                 call.writes[slot] = str(variable.dtype)
                 self.values.pop(slot, None)
                 is_wanted = self._plan.record is None or slot in self._plan.record
                 # No tensor can leave a compiled loop or branch.
                 if is_wanted and self._backend.current_scope() == self._scope:
-                    stored = keras.ops.convert_to_tensor(value, variable.dtype)
-                    self.values[slot] = self._backend.snapshot(stored)
+                    self.values[slot] = keras.ops.cast(
+                        self._backend.as_tensor(value), variable.dtype
+                    )
                 break
         return written
 

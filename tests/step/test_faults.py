@@ -41,6 +41,18 @@ def test_a_planted_fault_of_five_percent_is_named_alone(fault, target, worker):
         assert report.culprit.own_error == pytest.approx(0.05, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("writer", "verdict"), [("float32", "precision"), ("float16", "unchecked")]
+)
+def test_a_state_that_only_one_side_writes_is_never_passed(writer, verdict):
+    class Forgets(models.OffMean):
+        def call(self, x, training=False):
+            return super().call(x, training and self.compute_dtype == writer)
+
+    report = kd.compare(compiled(head(), Forgets(name="norm")), X, "mixed_float16", y=Y)
+    assert row(report, "state:norm/mean").verdict == verdict
+
+
 def test_faults_come_in_the_order_of_the_step(worker):
     stack = head(kernel_constraint=models.OffConstraint()), models.OffMean(name="norm")
     model = compiled(*stack, loss=models.off_loss, metrics=[models.off_loss])

@@ -28,14 +28,14 @@ def watch(log_dir, **options):
 
 
 class Counts(keras.metrics.Metric):
-    """It keeps state in plain Python too, and makes its variable at its first update."""
+    """It keeps state in plain Python too."""
 
     def __init__(self):
         super().__init__(name="counts")
-        self.shapes, self.total = collections.Counter(), self.add_variable((), "zeros")
+        self.shapes, self.total = collections.deque(), self.add_variable((), "zeros")
 
     def update_state(self, y, predictions, sample_weight=None):
-        self.shapes[len(predictions.shape)] += 1
+        self.shapes.append(len(predictions.shape))
         self.total.assign_add(ops.sum(ops.cast(predictions, "float32") ** 2))
 
     def result(self):

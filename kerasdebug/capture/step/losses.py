@@ -134,7 +134,7 @@ class BatchMetrics(StepOperation):
             metrics.build(y, template.fill(predictions))
             metrics.reset_state()
             metrics.update_state(y, template.fill(predictions), sample_weight)
-            return dict(keras.tree.map_structure(keras.ops.convert_to_tensor, metrics.result()))
+            return dict(keras.tree.map_structure(load_backend().as_tensor, metrics.result()))
 
 
 def _activated(outputs: Any, activations: Activations, is_plain: bool) -> Any:

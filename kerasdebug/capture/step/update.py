@@ -104,14 +104,12 @@ class Update(StepOperation):
             ids, rows = lookups[name]
             return backend.lookup_gradient(scale(gradients[name]), ids, scale(rows))
 
-        def read(variable: Any) -> Tensor:
-            return backend.snapshot(keras.ops.convert_to_tensor(variable.value))
-
         with _WritingTo([*weights.values(), *held.values(), *optimizer.variables]):
             for variables, given in ((weights, values), (held, state)):
                 for key, value in given.items():
                     variables[key].assign(value)
             backend.apply_update(optimizer, [*map(scaled, weights)], list(weights.values()))
+            read = backend.as_tensor
             return {x: read(weights[x]) for x in values}, {key: read(held[key]) for key in state}
 
 

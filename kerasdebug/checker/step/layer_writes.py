@@ -4,29 +4,31 @@ The model's own passes have recorded both, with each layer fed the reference's i
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+from kerasdebug.capture.subject import writable_variables
 from kerasdebug.checker.passes import Passes
+from kerasdebug.checker.step.names import unique
 from kerasdebug.checker.step.rows import RowSpec, SharedCall, StepRow
 from kerasdebug.diff.judging.outcomes import Outcome
 
 
-def state_rows(
-    passes: Passes, layers: Mapping[str, Outcome], names: Mapping[int, str]
-) -> Iterator[StepRow]:
+def state_rows(passes: Passes, layers: Mapping[str, Outcome]) -> Iterator[StepRow]:
     """Yield a row for each variable that one of these layers writes, at its first such call."""
     seen: set[int] = set()
+    names: set[str] = set()
     for name, call in passes.expected.calls.items():
         shared = SharedCall(passes, name)
-        for slot in call.writes:
-            variable: Any = call.operation.weights[slot.position]
+        on_target = passes.own.calls.get(name, call)
+        for slot in {**call.writes, **on_target.writes}:
+            variable = writable_variables(call.operation)[slot.position]
             is_first = id(variable) not in seen
             seen.add(id(variable))
             if is_first and name in layers:
-                old = {slot: passes.subject.weights[id(variable)]}
+                names.add(row := unique(f"state:{passes.label(name)}/{variable.name}", names))
+                old = passes.subject.weights.get(id(variable))
+                old = {slot: passes.backend.read(variable) if old is None else old}
                 kind, tensors = type(call.operation).__name__, {slot: str(variable.name)}
-                spec = RowSpec(f"state:{names[id(variable)]}", "state", kind, tensors, old)
-                yield StepRow(shared, spec, layers[name])
+                yield StepRow(shared, RowSpec(row, "state", kind, tensors, old), layers[name])
 
 
 def added_loss_rows(

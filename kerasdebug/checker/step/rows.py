@@ -143,17 +143,18 @@ class StepRow(Row):
         if self.error:
             return
         traces = self._passes.expected, self._passes.own
-        if all(slot in trace.values for slot in spec.tensors for trace in traces):
-            self.is_random = call.whole.is_random
-        else:
+        if call.whole.error or call.whole.obstacle:
+            self.obstacle = "its layer is unchecked."
+        elif any(self._recorded(trace, key) is None for key in spec.tensors for trace in traces):
             self.obstacle = "one side doesn't compute it, or does so inside a compiled loop."
+        self.is_random = call.whole.is_random
 
     def layer_verdict(self) -> Verdict | None:
         return self._layer.verdict if self._layer else None
 
     def shape(self, key: Slot) -> tuple[int, ...]:
         """Return a tensor's shape."""
-        return tuple(map(int, self._passes.expected.values[key].shape))
+        return tuple(map(int, self._recorded(self._passes.expected, key).shape))
 
     def forget_reruns(self) -> None:
         """Free the arrays of the second look. A report keeps the row, for its values."""
@@ -174,7 +175,9 @@ class StepRow(Row):
 
     def dtypes(self, key: Slot) -> tuple[str, str]:
         """Return a tensor's dtypes on the reference and on the target."""
-        return _dtype(self._passes.expected, key), _dtype(self._passes.own, key)
+        calls = self._passes.expected.calls[key.row], self._passes.own.calls[key.row]
+        first, second = ((x.writes if key.role == "state" else x.dtypes).get(key) for x in calls)
+        return str(first or second), str(second or first)
 
     def tensors(self) -> list[Slot]:
         return list(self.spec.tensors)
@@ -183,7 +186,10 @@ class StepRow(Row):
         return self.spec.tensors[key]
 
     def pair(self, key: Slot) -> TensorPair:
-        reference, target = self._passes.pair(key)
+        passes = self._passes
+        passes.memory.trim()
+        recorded = (self._recorded(trace, key) for trace in (passes.expected, passes.own))
+        reference, target = map(passes.backend.to_numpy, recorded)
         dtypes = self.dtypes(key)
         if key not in self.spec.old or not all(map(HALF_SPACING.__contains__, dtypes)):
             return TensorPair(reference, target)
@@ -240,11 +246,17 @@ class StepRow(Row):
         )
 
     def half_values(self, key: Slot) -> HalfValues:
-        return HalfValues(outputs=[self._passes.pair(key)[0]] if self.kind == "state" else ())
+        new = self._passes.backend.to_numpy(self._recorded(self._passes.expected, key))
+        return HalfValues(outputs=[new] if self.kind == "state" else ())
 
     def first_nonfinite_op(self, key: Slot) -> str | None:
         is_own_call = self.kind in ("loss", "regularizer")
         return self._call.whole.first_nonfinite_op(key) if is_own_call else None
+
+    def _recorded(self, trace: Trace, key: Slot) -> Tensor:
+        """A side's value, or None. A variable that the side doesn't write keeps its old one."""
+        is_unwritten = key.role == "state" and key not in trace.calls[key.row].writes
+        return self.spec.old[key] if is_unwritten else trace.values.get(key)
 
     def _old(self, key: Slot, side: int) -> Array:
         """Each side's change is measured from the old value as that side stores it."""
@@ -268,11 +280,6 @@ class LossGradients(LayerGradients):
             return 0.0
         found = self.gradients_of(self._passes.probe, operands, self.upstream)
         return rms_of(found[key]) if key in found else 0.0
-
-
-def _dtype(trace: Trace, slot: Slot) -> str:
-    call = trace.calls[slot.row]
-    return call.writes[slot] if slot.role == "state" else call.dtypes[slot]
 
 
 def _minus(new: Array, old: Array) -> Array:

@@ -101,8 +101,7 @@ class StepRunner:
         self._names = {
             id(x): name for name, x in named.items() if is_whole or rows.get(id(x)) in layers
         }
-        all_names = {id(x): name for name, x in named.items()}
-        self.rows += judged([*state_rows(passes, layers, all_names)], self._limits)
+        self.rows += judged([*state_rows(passes, layers)], self._limits)
         losses: list[JudgedRow] = []
         if self._dry_step is None:
             with self._leaving_out("The loss", is_fatal=self._step.is_the_users):

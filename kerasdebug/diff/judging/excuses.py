@@ -118,16 +118,15 @@ def flipped_draws(evidence: RowEvidence) -> Outcome | None:
 
 def small_loss(evidence: RowEvidence) -> Outcome | None:
     """Confident, right predictions give a loss near zero, where a large relative error is none."""
-    row, limit = evidence.row, evidence.limits.small_loss_steps * evidence.row.number_format.step
-    errors = {key: evidence.first[key] for key in evidence.failed}
-    if any(
-        x.nonfinite or not x.max_abs_error <= limit * row.usual_size(k) for k, x in errors.items()
-    ):
-        return None
+    row, measured = evidence.row, {}
+    for key in evidence.failed:
+        allowed = evidence.limits.small_loss_steps * row.number_format.step * row.usual_size(key)
+        first = evidence.first[key]
+        if not allowed or first.nonfinite or not first.max_abs_error <= allowed:
+            return None
+        measured[key] = first.against_size(first.max_abs_error, allowed)
     outcome = evidence.outcome(OK)
-    found = errors[outcome.key]
-    allowed = limit * row.usual_size(outcome.key)
-    return replace(outcome, final=found.against_size(found.max_abs_error, allowed))
+    return replace(outcome, final=measured[outcome.key])
 
 
 def unrepeatable(evidence: RowEvidence) -> Outcome | None:

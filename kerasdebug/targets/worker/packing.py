@@ -85,12 +85,15 @@ class _Packer(cloudpickle.Pickler):
             return keras.random.SeedGenerator, (private.initial_seed(obj), obj.name)
         if isinstance(obj, _TRAINING):
             return NotCopied, (f"it uses a {kind.__name__}, which stays with the training",)
-        if kind.__module__.startswith("keras."):
-            if kind.__name__ == "DynamicBackend":
-                return kind, ()
-            if kind.__name__.startswith("Tracked"):
-                plain = next(x for x in (list, OrderedDict, dict, set) if isinstance(obj, x))
-                return plain, (plain(obj),)
+        is_keras = kind.__module__.startswith("keras.")
+        if is_keras and kind.__name__ == "DynamicBackend":
+            return kind, ()
+        # Both Keras and TensorFlow wrap the containers that a layer holds, to track their contents.
+        is_wrapper = library_of(obj) == "tensorflow" and kind.__name__.endswith("Wrapper")
+        if is_wrapper or (is_keras and kind.__name__.startswith("Tracked")):
+            for plain in (list, OrderedDict, dict, set, tuple):
+                if isinstance(obj, plain) and not hasattr(obj, "_fields"):
+                    return plain, (plain(obj),)
         if library_of(obj) and keras.ops.is_tensor(obj):
             return unpacking.tensor, (self._backend.to_numpy(obj), dtype_of(obj))
         return super().reducer_override(obj)
