@@ -153,7 +153,8 @@ class ConsoleReporter:
         missed = [x for x in self.devices if not self._device_verdicts[x].has_checked_layer]
         if missed and self._verdict.has_checked_layer:
             text += f" Nothing was checked{self._on(missed)}."
-        text = " ".join((text, *left_out(self._not_compared, self._checks)))
+        if not faulty:  # A fault stands, whatever else was left out.
+            text = " ".join((text, *left_out(self._not_compared, self._checks)))
         if self._unchecked:
             name, (_, cause) = next(iter(self._unchecked.items()))
             rows = count_rows(part for part, _ in self._unchecked.values())

@@ -142,7 +142,7 @@ def test_updates_at_fault_for_one_reason_take_one_line_in_the_whole_run():
     )
     assert second.startswith("step 0: metric:top_k computes something else")
     assert console.add(1, flooded()) == []
-    assert "Also at fault: 299 other updates and 1 other metric." in console.summary()
+    assert console.summary().endswith("Also at fault: 299 other updates and 1 other metric.")
 
 
 def test_a_faulty_update_does_not_hide_differing_outputs_in_the_terminal():

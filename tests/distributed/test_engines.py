@@ -1,5 +1,7 @@
 """Both callbacks under each way to distribute training. `jobs.py` has the scenes."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -62,7 +64,8 @@ def test_each_device_has_a_timeline_of_its_own_share(scene):
     copies = 2 if scene.engine == "model_parallel" else 1
     assert sum(report.layers[0].shape[0] for report in reports) == 8 * copies
     assert len(scene.chief["said"]) == 2
-    assert f"checks on each of {scene.devices} devices." in scene.chief["said"][1]
+    covered = rf"checks on each of {scene.devices} devices, nor in .* or \d updates\. Inference"
+    assert re.search(covered, scene.chief["said"][1])
 
 
 @looks_at("bad_device")
