@@ -4,6 +4,9 @@ A check is timed inside `fit`, storage included, and set against plain passes of
 the same process: one on the reference and one on the target. A check with gradients is set against
 training steps. KERAS_BACKEND chooses the backend. The goals are a ratio of at most 3 without
 gradients and 4 with them, no new trace, and under 50 µs for a step that is not due.
+
+Those two phases check the layers alone. The phase "step" sets a check of the whole training step
+against one with gradients, with Adam, a cross-entropy and a metric. Its goal is a ratio of 1.25.
 """
 
 import argparse
@@ -14,18 +17,22 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
 from keras import layers
 
 import kerasdebug as kd
+from kerasdebug.callbacks.target_checker import DeviceChecker
 from kerasdebug.capture.backend import load_backend
+from kerasdebug.checker.coverage import NO_LABELS
 
 BACKEND = keras.backend.backend()
 CHECKS = 5
-PHASES = ["forward", "gradients"]
+PHASES = ["forward", "gradients", "step"]
 RNG = np.random.default_rng(0)
 # Other jobs on the machine hardly move CPU time, but it misses what an accelerator does.
 now = time.process_time if load_backend().devices()[0] == "cpu:0" else time.perf_counter
@@ -113,6 +120,20 @@ def plain_time(build: Callable[[], tuple[Any, Any]], target: str, gradients: boo
     return median_time(lambda: traced(x))
 
 
+@dataclass
+class Checks:
+    """Each check's time, the step of each pass that was traced, and the first fault or "ok"."""
+
+    times: list[float]
+    traces: list[int]
+    verdict: str
+
+    def line(self, baseline: float, check: float, first_later_step: int) -> str:
+        traces = sum(step >= first_later_step for step in self.traces)
+        times = f"{baseline * 1e3:7.1f}ms{check * 1e3:7.1f}ms"
+        return f"{times} {check / baseline:6.2f} {traces:11}  {self.verdict}"
+
+
 class TimedDiff(kd.DiffCallback):
     """Times each check, and counts the passes that it traces."""
 
@@ -127,21 +148,46 @@ class TimedDiff(kd.DiffCallback):
         self.times.append(now() - start)
 
 
-def check_time(
-    build: Callable[[], tuple[Any, Any]], target: str, gradients: bool
-) -> tuple[float, int, str]:
-    """The median later check, how many passes later checks traced, and the last verdict."""
-    model, x = build()
-    model.compile(keras.optimizers.SGD(1e-4), "mse", run_eagerly=BACKEND == "tensorflow")
-    with tempfile.TemporaryDirectory() as logs, contextlib.redirect_stdout(io.StringIO()):
-        callback = TimedDiff(logs, target=target, every_steps=1, gradients=gradients)
+def checks(model: Any, x: Any, y: Any, has_step: list[bool], **options: Any) -> Checks:
+    """Train for as many steps as `has_step` is long. It says which checks take in the step."""
+    step_of, wanted = DeviceChecker._step, itertools.cycle(has_step)
+
+    def chosen_step(*args: Any) -> Any:
+        return step_of(*args) if next(wanted) else NO_LABELS
+
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        contextlib.redirect_stdout(io.StringIO()),
+        mock.patch.object(DeviceChecker, "_step", chosen_step),
+    ):
+        callback = TimedDiff(logs, every_steps=1, **options)
         callback.times, callback.traces = [], []
-        y = np.zeros((len(x), 10), "float32")
-        model.fit(x, y, batch_size=len(x), epochs=CHECKS, verbose=0, callbacks=[callback])
+        model.fit(x, y, batch_size=len(x), epochs=len(has_step), verbose=0, callbacks=[callback])
         (timeline,) = kd.read(logs)
         reports = [timeline.report(step) for step in timeline.steps]
     verdict = next((f"{x.culprit.name} {x.culprit.symptom}" for x in reports if x.faults), "ok")
-    return statistics.median(callback.times[1:]), sum(step > 0 for step in callback.traces), verdict
+    return Checks(callback.times, callback.traces, verdict)
+
+
+def layers_cost(build: Callable[[], tuple[Any, Any]], target: str, gradients: bool) -> str:
+    plain = [plain_time(build, each, gradients) for each in ("eager+float32", target)]
+    model, x = build()
+    model.compile(keras.optimizers.SGD(1e-4), "mse", run_eagerly=BACKEND == "tensorflow")
+    y = np.zeros((len(x), 10), "float32")
+    made = checks(model, x, y, [False] * CHECKS, target=target, gradients=gradients)
+    return made.line(sum(plain), statistics.median(made.times[1:]), first_later_step=1)
+
+
+def step_cost(build: Callable[[], tuple[Any, Any]], target: str) -> str:
+    """Checks with and without the step's rows take turns in one fit."""
+    model, x = build()
+    is_softmax = getattr(model.layers[-1], "activation", None) is keras.activations.softmax
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=not is_softmax)
+    eagerly = BACKEND == "tensorflow"
+    model.compile(keras.optimizers.Adam(1e-4), loss, metrics=["accuracy"], run_eagerly=eagerly)
+    made = checks(model, x, np.arange(len(x)) % 10, [True, False] * CHECKS, target=target)
+    whole, layers_alone = (statistics.median(made.times[start::2]) for start in (2, 3))
+    return made.line(layers_alone, whole, first_later_step=2)
 
 
 def quiet_step_cost() -> float:
@@ -181,14 +227,13 @@ def main() -> None:
     args = parser.parse_args()
 
     print(f"{BACKEND}: a step that is not due costs {quiet_step_cost() * 1e6:.1f} µs")
-    print(f"{'model':12} {'target':21} {'phase':9} reference   target    check  ratio  new traces")
+    print(f"{'model':12} {'target':21} {'phase':9}  baseline    check  ratio  new traces")
     for name, target, phase in itertools.product(args.models, args.targets, args.phases):
         keras.utils.set_random_seed(0)
-        build, gradients = MODELS[name], phase == "gradients"
-        plain = [plain_time(build, each, gradients) for each in ("eager+float32", target)]
-        check, traces, verdict = check_time(build, target, gradients)
-        times = "".join(f"{seconds * 1e3:7.1f}ms" for seconds in (*plain, check))
-        results = f"{times} {check / sum(plain):6.2f} {traces:11}  {verdict}"
+        if phase == "step":
+            results = step_cost(MODELS[name], target)
+        else:
+            results = layers_cost(MODELS[name], target, phase == "gradients")
         print(f"{name:12} {target:21} {phase:9} {results}", flush=True)
 
 

@@ -277,13 +277,11 @@ class Jax(Backend):
         return [float(np.asarray(values[id(variable)])) for variable in variables]
 
     def apply_update(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
-        def branch(
-            original: Function, condition: Any, if_true: Any, if_false: Any, *rest: Any
-        ) -> Any:
+        def branch(original: Function, pred: Any, true_fun: Any, false_fun: Any, *rest: Any) -> Any:
             # Run eagerly, `cond` would compile the whole update of a loss scaler at every check.
-            if isinstance(condition, jax.core.Tracer):
-                return original(condition, if_true, if_false, *rest)
-            return (if_true if condition else if_false)(*rest)
+            if isinstance(pred, jax.core.Tracer):
+                return original(pred, true_fun, false_fun, *rest)
+            return (true_fun if pred else false_fun)(*rest)
 
         state, values = ([v.value for v in part] for part in (optimizer.variables, weights))
         with intercept(jax.lax, "cond", branch):

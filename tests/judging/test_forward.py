@@ -115,6 +115,11 @@ RULES = {
         "ok",
         FakeRow(X, 1.05 * X, "float16", rounded={"y": (None, 1.04 * X)}),
     ),
+    "state_near_zero": (
+        FakeRow(X, 1.5 * X, kind="state", sensitivity=noise(0.3)),
+        "ok",
+        FakeRow(X, 1.5 * X, sensitivity=noise(0.3)),
+    ),
     "tiny_probabilities": (
         FakeRow(RARE, RARE + 3e-8 * ZIGZAG.ravel(), "float16", pair={"is_probability": True}),
         "ok",

@@ -145,6 +145,16 @@ def test_a_moving_mean_that_cannot_move_is_named():
     )
 
 
+@pytest.mark.parametrize("target", ["mixed_float16", "mixed_bfloat16", OTHER_BACKEND])
+def test_the_moving_mean_of_centred_values_is_no_fault(target, worker):
+    norms = [layers.BatchNormalization(name=name) for name in ("first", "second")]
+    model = compiled(norms[0], head(use_bias=False), norms[1])
+    report = kd.compare(model, X, target, y=Y)
+    mean = row(report, "state:second/moving_mean")
+    assert np.abs(report.values(mean.index).reference).max() < 1e-8
+    assert mean.verdict == "ok"
+
+
 @only_on("tensorflow")
 def test_a_metric_that_counts_nan_differently_under_xla_is_named():
     x = np.where(np.arange(16)[:, None] % 2, Y, np.float32([np.nan, 1, 1]) * Y)

@@ -39,7 +39,7 @@ class Counts(keras.metrics.Metric):
         self.total.assign_add(ops.sum(ops.cast(predictions, "float32") ** 2))
 
     def result(self):
-        return self.total
+        return self.total.value
 
 
 class NoisySGD(optimizers.SGD):

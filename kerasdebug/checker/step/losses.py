@@ -176,24 +176,27 @@ class LossChecker:
             ]
             for name in calls
         }
-        rows = judged(rows_of(step, specs), self._limits)
-        if objective is None or rows[0].row.error:
+        terms = rows_of(step, specs)
+        rows = judged(terms, self._limits)
+        if objective is None or terms[0].error:
             return rows, None
-        by_name = {each.row.name: each.row for each in rows}
-        outcomes = {each.row.name: each.outcome for each in rows}
+        by_name = {term.name: term for term in terms}
+        outcomes = {each.call_name: each.outcome for each in rows}
         from_one = replace(objective, loss_gradient=_ones, reaches_inputs=True)
         row_of = functools.partial(LossGradients, by_name)
         gradients, flow = self._backward[kind].check(step, outcomes, from_one, None, row_of)
-        return [replace(each, gradient=gradients.get(each.row.name)) for each in rows], flow
+        return [replace(each, gradient=gradients.get(each.call_name)) for each in rows], flow
 
 
 def _prediction(passes: Passes, slot: Slot, as_logits: bool) -> Operand:
     """Return one of the reference's outputs, or its logits, in the dtypes that the sides give."""
-    values = passes.plain.values
-    ours = passes.plain.calls[ROOT].dtypes[slot]
-    dtypes = ours, passes.own.calls[ROOT].dtypes.get(slot, ours)
-    value = values[slot._replace(role="logits") if as_logits else slot]
-    return Operand(value, dtypes, values.get(slot.mask), is_prediction=True)
+    values, root = passes.plain.values, passes.plain.calls[ROOT]
+    dtypes = root.dtypes[slot], passes.own.calls[ROOT].dtypes.get(slot, root.dtypes[slot])
+    value, undecided = values[slot._replace(role="logits") if as_logits else slot], 0.0
+    if slot in root.activations and not as_logits:
+        name, axis = root.activations[slot]
+        undecided = 1 / value.shape[axis] if name == "softmax" else 0.5
+    return Operand(value, dtypes, values.get(slot.mask), undecided)
 
 
 def _activation(passes: Passes) -> str | None:

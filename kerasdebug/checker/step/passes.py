@@ -1,7 +1,7 @@
 """Runs the operations of a training step on both sides, each in its own dtypes."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,13 +25,13 @@ class Operand:
         value: Its values.
         dtypes: The dtypes that it has on the reference and on the target, where they may differ.
         mask: Its Keras mask.
-        is_prediction: Whether the model computed it.
+        undecided: For a prediction or a logit, the value that a model that knows nothing gives.
     """
 
     value: Tensor
     dtypes: tuple[str, str] | None = None
     mask: Tensor | None = None
-    is_prediction: bool = False
+    undecided: float | None = None
 
 
 def as_operands(nest: Any) -> Any:
@@ -50,10 +50,10 @@ class StepPasses(Passes):
     """The passes of some operations of a step. Each is an entry, so nothing needs to be fed.
 
     Attributes:
-        predictions: The input slots that hold the model's outputs or their logits.
+        undecided: `Operand.undecided` for each input that holds predictions or logits.
     """
 
-    predictions: frozenset[Slot] = frozenset()
+    undecided: Mapping[Slot, float]
 
     @staticmethod
     def of(model_passes: Passes, calls: StepCalls) -> "StepPasses":
@@ -86,8 +86,8 @@ class StepPasses(Passes):
         sides = Sides(
             reference, _InDtypes(model_passes.target, dtypes[1]), reference if is_probe else probe
         )
-        predictions = frozenset(slot for slot, each in operands.items() if each.is_prediction)
-        return _run_reference(model_passes, subject, sides, predictions)
+        undecided = {s: x.undecided for s, x in operands.items() if x.undecided is not None}
+        return _run_reference(model_passes, subject, sides, undecided)
 
     @functools.cached_property
     def own_plan(self) -> Plan:
@@ -103,12 +103,18 @@ class StepPasses(Passes):
 
         subject = replace(self.subject, entries=tuple(map(plain, self.subject.entries)))
         sides = Sides(self.reference, self.target, self.probe)
-        return _run_reference(self, subject, sides, self.predictions)
+        return _run_reference(self, subject, sides, self.undecided)
 
     def on_sides(self, sides: Sides, plain: Trace) -> "StepPasses":
         passes = StepPasses(self.backend, self.subject, sides, plain, self.memory)
-        passes.predictions = self.predictions
+        passes.undecided = self.undecided
         return passes
+
+    def release(self, keep: Container[Slot]) -> None:
+        """Give back the room of these passes, but for the tensors that a report will hold."""
+        for trace in filter(None, (self.plain, vars(self).get("own"))):
+            dropped = {slot: value for slot, value in trace.values.items() if slot not in keep}
+            self.memory.release(replace(trace, values=dropped))
 
     def arguments_of(self, name: str) -> Any:
         """Return a call's keyword arguments, with each tensor's slot in its place."""
@@ -122,14 +128,14 @@ class StepPasses(Passes):
 
 
 def _run_reference(
-    like: Passes, subject: Subject, sides: Sides, predictions: frozenset[Slot]
+    like: Passes, subject: Subject, sides: Sides, undecided: Mapping[Slot, float]
 ) -> StepPasses:
     with as_rerun():
         plain = like.memory.keep(sides.reference.run(subject, Plan()))
     # The trace's copies count against the check's memory, and may be on disk.
     kept = {slot: plain.values.get(slot, value) for slot, value in subject.inputs.items()}
     passes = StepPasses(like.backend, replace(subject, inputs=kept), sides, plain, like.memory)
-    passes.predictions = predictions
+    passes.undecided = undecided
     return passes
 
 

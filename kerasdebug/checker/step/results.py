@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kerasdebug.capture.calls import Slot
 from kerasdebug.checker.passes import as_rerun
 from kerasdebug.checker.step.passes import StepPasses
-from kerasdebug.checker.step.rows import RowSpec, SharedCall, StepRow
+from kerasdebug.checker.step.rows import BothSides, RowSpec, SharedCall, StepRow
 from kerasdebug.diff.judging.forward import judge_rows
 from kerasdebug.diff.judging.gradients import GradientResult
 from kerasdebug.diff.judging.limits import Limits
@@ -23,39 +22,52 @@ _PARTS: Mapping[str, Part] = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class JudgedRow:
-    """A row of a step, with the outcomes of its value and, for a loss, of its gradient."""
+    """A row of a step, once it is judged. It holds on to no pass.
 
-    row: StepRow
+    Attributes:
+        record: As a report shows it, but for its index and its gradient.
+        outcome: That of its value.
+        call_name: The call that computed it.
+        shown: The tensor at fault, or else its first. None if it has no values.
+        gradient: For a loss, the result for its gradient.
+    """
+
+    record: LayerDiff
     outcome: Outcome
+    call_name: str
+    shown: BothSides | None
     gradient: GradientResult | None = None
 
-    @property
-    def _shown(self) -> Slot | None:
-        is_healthy = self.outcome.key is not None and not self.outcome.is_fault
-        return self.row.tensors()[0] if is_healthy else self.outcome.key
-
-    def as_record(self, index: int) -> LayerDiff:
-        """Return it as a report shows it."""
-        row, key = self.row, self._shown
-        return LayerDiff(
-            index=index,
+    @staticmethod
+    def of(row: StepRow, outcome: Outcome) -> "JudgedRow":
+        """Return what a report needs of a row with this outcome."""
+        shown = None
+        if outcome.key is not None:
+            shown = row.both_sides(outcome.key if outcome.is_fault else row.tensors()[0])
+        record = LayerDiff(
+            index=0,
             name=row.name,
             kind=row.spec.class_name,
             parent=None,
-            forward=self.outcome.metrics(math.nan, row.pair),
-            backward=self.gradient.metrics if self.gradient else None,
-            shape=() if key is None else row.shape(key),
-            dtype="" if key is None else row.dtypes(key)[1],
+            forward=outcome.metrics(math.nan, row.pair),
+            shape=shown.reference.shape if shown else (),
+            dtype=shown.dtypes[1] if shown else "",
             part=_PARTS[row.kind],
         )
+        return JudgedRow(record, outcome, row.call_name, shown)
+
+    def as_record(self, index: int) -> LayerDiff:
+        """Return it as a report shows it."""
+        backward = self.gradient.metrics if self.gradient else None
+        return replace(self.record, index=index, backward=backward)
 
     def values(self) -> LayerValues | None:
-        """Return both sides' values of the tensor at fault, or else of its first."""
-        if self._shown is None:
+        """Return both sides' values, and their gradients if those are at fault."""
+        if self.shown is None:
             return None
-        pair, gradients = self.row.pair(self._shown), self.gradient and self.gradient.pair
+        pair, gradients = self.shown.pair(), self.gradient and self.gradient.pair
         both = (gradients.reference, gradients.target) if gradients else None
         return LayerValues(pair.reference, pair.target, gradients=both)
 
@@ -63,9 +75,7 @@ class JudgedRow:
 def judged(rows: Sequence[StepRow], limits: Limits) -> list[JudgedRow]:
     """Return the rows with their outcomes."""
     outcomes = judge_rows(rows, limits)
-    for row in rows:
-        row.forget_reruns()
-    return [JudgedRow(row, outcomes[row.name]) for row in rows]
+    return [JudgedRow.of(row, outcomes[row.name]) for row in rows]
 
 
 def rows_of(passes: StepPasses, specs: Mapping[str, Iterable[RowSpec]]) -> list[StepRow]:

@@ -57,6 +57,38 @@ class RowSpec:
     total_loss: float = 0.0
 
 
+@dataclass(frozen=True)
+class BothSides:
+    """One tensor as each side gave it.
+
+    Attributes:
+        reference: The reference's values.
+        target: The target's values.
+        dtypes: Its dtypes on the reference and on the target.
+        old: If it is a variable's new value, the old one.
+    """
+
+    reference: Array
+    target: Array
+    dtypes: tuple[str, str]
+    old: Array | None = None
+
+    def pair(self) -> TensorPair:
+        """Return what is compared: the values, or a float variable's change."""
+        if self.old is None or not all(dtype in HALF_SPACING for dtype in self.dtypes):
+            return TensorPair(self.reference, self.target)
+        dtype = max(self.dtypes, key=HALF_SPACING.__getitem__)
+        variable = StoredVariable(rounded(self.old, self.dtypes[:1]), dtype)
+        changes = self.change(self.reference, 0), self.change(self.target, 1)
+        return TensorPair(*changes, variable=variable)
+
+    def change(self, new: Array, side: int) -> Array:
+        """Return the change from the old value as the reference (0) or the target (1) stores it."""
+        assert self.old is not None
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.asarray(new - rounded(self.old, [self.dtypes[side]]))
+
+
 class SharedCall:
     """One call whose results belong to several rows. It is run again only once for all of them.
 
@@ -91,10 +123,11 @@ class SharedCall:
 
     @functools.cached_property
     def knowing_nothing(self) -> Operands | None:
-        """Its operands with every prediction or logit set to zero, if it takes predictions."""
-        exact, slots = self.whole.replay.exact, getattr(self.passes, "predictions", ())
-        zeros = {slot: np.zeros_like(x) for slot, x in exact.tensors.items() if slot in slots}
-        return replace(exact, tensors={**exact.tensors, **zeros}) if zeros else None
+        """Its operands with the predictions of a model that knows nothing, if it takes any."""
+        assert isinstance(self.passes, StepPasses)
+        exact, values = self.whole.replay.exact, self.passes.undecided
+        even = {s: np.full_like(x, values[s]) for s, x in exact.tensors.items() if s in values}
+        return replace(exact, tensors={**exact.tensors, **even}) if even else None
 
     @functools.cached_property
     def usual_sizes(self) -> Mapping[Slot, float]:
@@ -152,14 +185,6 @@ class StepRow(Row):
     def layer_verdict(self) -> Verdict | None:
         return self._layer.verdict if self._layer else None
 
-    def shape(self, key: Slot) -> tuple[int, ...]:
-        """Return a tensor's shape."""
-        return tuple(map(int, self._recorded(self._passes.expected, key).shape))
-
-    def forget_reruns(self) -> None:
-        """Free the arrays of the second look. A report keeps the row, for its values."""
-        self._call = SharedCall(self._passes, self._call.name, self.error)
-
     @functools.cached_property
     def number_format(self) -> NumberFormat:
         passes = self._passes
@@ -185,19 +210,16 @@ class StepRow(Row):
     def describe(self, key: Slot) -> str:
         return self.spec.tensors[key]
 
-    def pair(self, key: Slot) -> TensorPair:
-        passes = self._passes
+    def both_sides(self, key: Slot) -> BothSides:
+        """Return a tensor as arrays, which outlive the passes and the next training step."""
+        passes, to_numpy = self._passes, self._passes.backend.to_numpy
         passes.memory.trim()
-        recorded = (self._recorded(trace, key) for trace in (passes.expected, passes.own))
-        reference, target = map(passes.backend.to_numpy, recorded)
-        dtypes = self.dtypes(key)
-        if key not in self.spec.old or not all(map(HALF_SPACING.__contains__, dtypes)):
-            return TensorPair(reference, target)
-        old = self._old(key, 0)
-        variable = StoredVariable(old, max(dtypes, key=HALF_SPACING.__getitem__))
-        return TensorPair(
-            _minus(reference, old), _minus(target, self._old(key, 1)), variable=variable
-        )
+        reference, target = (self._recorded(trace, key) for trace in (passes.expected, passes.own))
+        old = to_numpy(self.spec.old[key]) if key in self.spec.old else None
+        return BothSides(to_numpy(reference), to_numpy(target), self.dtypes(key), old)
+
+    def pair(self, key: Slot) -> TensorPair:
+        return self.both_sides(key).pair()
 
     def is_fed_nan(self) -> bool:
         return self._layer is None and self._call.is_fed_nan
@@ -216,8 +238,8 @@ class StepRow(Row):
         found = {key: self._call.rounded[key] for key in keys if key in self._call.rounded}
         for key, (before, after) in found.items():
             if key in self.spec.old and after.dtype.kind == "f":
-                before = None if before is None else _minus(before, self._old(key, 0))
-                found[key] = before, _minus(after, self._old(key, 1))
+                change = self.both_sides(key).change
+                found[key] = None if before is None else change(before, 0), change(after, 1)
         return found
 
     def sensitivity(self, keys: Sequence[Slot], by_scale: bool = False) -> Arrays:
@@ -258,10 +280,6 @@ class StepRow(Row):
         is_unwritten = key.role == "state" and key not in trace.calls[key.row].writes
         return self.spec.old[key] if is_unwritten else trace.values.get(key)
 
-    def _old(self, key: Slot, side: int) -> Array:
-        """Each side's change is measured from the old value as that side stores it."""
-        return rounded(self._passes.backend.to_numpy(self.spec.old[key]), [self.dtypes(key)[side]])
-
 
 class LossGradients(LayerGradients):
     """A loss term's gradient at the predictions or logits, or a regularizer's at its weight."""
@@ -280,8 +298,3 @@ class LossGradients(LayerGradients):
             return 0.0
         found = self.gradients_of(self._passes.probe, operands, self.upstream)
         return rms_of(found[key]) if key in found else 0.0
-
-
-def _minus(new: Array, old: Array) -> Array:
-    with np.errstate(invalid="ignore", over="ignore"):
-        return np.asarray(new - old)

@@ -118,7 +118,7 @@ class StepRunner:
         self.rows += [*losses, *added]
         if not is_keras_code(model.compute_metrics) and self._dry_step is None:
             self.not_compared.append("The model's own compute_metrics was not compared.")
-        return dict(layers) | {x.row.call_name: x.outcome for x in added if x.outcome.is_fault}
+        return dict(layers) | {x.call_name: x.outcome for x in added if x.outcome.is_fault}
 
     def check_updates_and_metrics(self, passes: Passes, flow: Flow | None) -> None:
         """Check the rest, given the reference's backward pass."""

@@ -100,17 +100,11 @@ class UpdateChecker:
             others = [gradients.dense[id(x)] for k, x in weights.items() if k not in group]
             with as_rerun():
                 held = self._state(passes, group, state)
-            step = StepPasses.of(
-                passes,
-                {
-                    "update": (
-                        self._operation,
-                        self._arguments(passes, group, gradients, held, others),
-                    )
-                },
-            )
-            specs = self._specs(step, group, {k: x for k, (x, _) in held.items()}, names)
+            arguments = self._arguments(passes, group, gradients, held, others)
+            step = StepPasses.of(passes, {"update": (self._operation, arguments)})
+            specs = [*self._specs(step, group, {k: x for k, (x, _) in held.items()}, names)]
             rows += judged(rows_of(step, {"update": specs}), limits)
+            step.release(keep={next(iter(spec.tensors)) for spec in specs})
         return rows
 
     def _state(

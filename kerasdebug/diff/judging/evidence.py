@@ -195,7 +195,9 @@ class RowEvidence:
         references, shifts = {}, dict.fromkeys(self.failed, 0.0)
         for key, (before, after) in self.row.rounded(self.failed).items():
             expected = self.row.pair(key).reference
-            shifts[key] = _shift(expected if before is None else before, after)
+            # Rounding the inputs moves a mean of centred values by many times its own size.
+            if self.row.kind != "state":
+                shifts[key] = _shift(expected if before is None else before, after)
             references[key] = after if before is None else _moved(expected, before, after)
         return references, shifts
 
@@ -222,8 +224,9 @@ def storage_rounding(pair: TensorPair) -> Array:
     """Return how far storing the new value may move each element of a variable's change."""
     assert pair.variable is not None
     with np.errstate(invalid="ignore", over="ignore"):
-        sizes = np.abs(pair.variable.old) + np.abs(pair.reference)
-    return np.asarray(np.nan_to_num(sizes, posinf=0) * HALF_SPACING[pair.variable.dtype])
+        sizes = np.asarray(np.abs(pair.variable.old) + np.abs(pair.reference))
+    sizes *= HALF_SPACING[pair.variable.dtype]
+    return sizes if np.isfinite(sizes.max(initial=0)) else np.nan_to_num(sizes, posinf=0)
 
 
 def is_decision(pair: TensorPair) -> bool:

@@ -158,6 +158,12 @@ def rounding(evidence: RowEvidence) -> Outcome | None:
     return evidence.second_outcome(OK) if is_cleared else None
 
 
+def state_near_zero(evidence: RowEvidence) -> Outcome | None:
+    """A moving mean of centred values changes by nothing but noise, on both sides."""
+    is_excused = evidence.row.kind == "state" and evidence.second.passes
+    return evidence.second_outcome(OK) if is_excused else None
+
+
 def tiny_probabilities(evidence: RowEvidence) -> Outcome | None:
     """In 16 bits, probabilities near zero are measured against 1, and not against themselves."""
     look, fmt = evidence.second, evidence.row.number_format
@@ -204,6 +210,7 @@ EXCUSES = RuleTable[RowEvidence](
         small_loss,
         unrepeatable,
         rounding,
+        state_near_zero,
         tiny_probabilities,
         near_ties,
         too_sensitive,
