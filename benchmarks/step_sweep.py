@@ -99,7 +99,8 @@ def build(part: str, name: str, stage: str, **options: Any) -> tuple[Any, Any, A
     activation, y = task(name if part != "update" else "Categorical", classes)
     stack = [
         layers.Dense(16, "tanh", name="hidden"),
-        layers.Dense(CLASSES, activation, name="head"),
+        # A loss that one side clips would be the fault of every optimizer's case.
+        layers.Dense(CLASSES, None if part == "update" else activation, name="head"),
     ]
     if name == "CTC":
         stack[1:], y = (
@@ -117,7 +118,8 @@ def build(part: str, name: str, stage: str, **options: Any) -> tuple[Any, Any, A
     optimizer, loss, metrics = "sgd", "mse", None
     if part == "update":
         arguments = [keras.optimizers.Adam()] if name == "LossScaleOptimizer" else []
-        optimizer, loss = getattr(keras.optimizers, name)(*arguments), "categorical_crossentropy"
+        optimizer = getattr(keras.optimizers, name)(*arguments)
+        loss = keras.losses.CategoricalCrossentropy(from_logits=True)
     elif part == "loss":
         loss = getattr(keras.losses, name)()
     else:
@@ -210,8 +212,9 @@ def sweep(parts: list[str], targets: list[str], only: list[str] | None) -> None:
                 total["checks"] += 1
                 if not any(row.part == part for row in report.rows):
                     kind, text = "unchecked", " ".join(report.not_compared)
-                elif row := report.culprit:
-                    apart = real_difference(case, target, row)
+                elif report.faults:
+                    found = ((real_difference(case, target, x), x) for x in report.faults)
+                    apart, row = min(found, key=lambda each: each[0])
                     kind = "real" if apart > APART.get(target, APART[""]) else "false"
                     text = f"{apart:.2g} apart: {row.name} {row.symptom}: {row.cause}"
                 elif gap:

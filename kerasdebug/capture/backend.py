@@ -78,6 +78,8 @@ class Backend(ABC):
     """The defaults suit a backend whose tensors never change."""
 
     name: str
+    # Whether the predictions still have their mask when a training step hands them to the metrics.
+    gives_metrics_the_mask = True
     # Each execution word that it has, and the word that it stands for.
     executions: Mapping[str, str]
     # Functions that draw random numbers; that apply dropout whole; that run a loop or a branch.

@@ -67,6 +67,7 @@ class _MaskPort(keras.layers.Layer):
 
 class Jax(Backend):
     name = "jax"
+    gives_metrics_the_mask = False  # They leave `value_and_grad` as new arrays.
     executions = {"eager": "eager", "xla": "xla", "compiled": "xla"}  # noqa: RUF012
     is_stateful = False
     activations = jax.nn

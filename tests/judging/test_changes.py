@@ -85,7 +85,7 @@ def test_a_state_that_the_target_never_writes_is_no_rounding():
 )
 def test_logits_are_blamed_only_if_one_side_uses_them_and_that_makes_the_difference(without, words):
     shortcut = Shortcut("softmax", FakeRow(*without), ("first", "second"))
-    assert words in judge(FakeRow(41.0, 12.0, kind="loss", shortcut=shortcut)).judgement.cause
+    assert words in judge(FakeRow(41.0, 12.0, kind="loss", shortcuts=[shortcut])).judgement.cause
 
 
 def test_a_loss_is_not_held_to_a_share_of_its_own_size():

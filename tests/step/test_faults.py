@@ -79,6 +79,24 @@ def test_a_loss_that_one_backend_clips_is_named_with_its_cure(activation, loss, 
     kd.compare(compiled(head(), loss=loss(from_logits=True)), x, target, y=y).assert_ok()
 
 
+def test_a_metric_that_counts_masked_steps_on_one_backend_is_named_with_its_cure(worker):
+    target = "tensorflow" if BACKEND == "jax" else "jax"
+    ids = np.int32([[1, 2, 3, 0], [4, 0, 0, 0]])
+
+    def masked(**metrics):
+        table = layers.Embedding(5, 3, mask_zero=True)
+        model = compiled(table, layers.Activation("softmax"), x=ids, loss="mse", **metrics)
+        model.set_weights([np.eye(3)[[1, 1, 2, 0, 1]]])
+        return model
+
+    y = np.eye(3, dtype="float32")[ids % 3]  # Right at each real step, and wrong at the padding.
+    report = kd.compare(masked(metrics=["categorical_accuracy"]), ids, target, y=y)
+    assert [fault.name for fault in report.faults] == ["metric:categorical_accuracy"]
+    assert "leaves masked steps out of this metric and JAX counts them" in report.culprit.cause
+    cured = masked(weighted_metrics=["categorical_accuracy"])
+    kd.compare(cured, ids, target, y=y, sample_weight=np.float32(ids > 0)).assert_ok()
+
+
 @pytest.mark.parametrize("target", ["mixed_float16", "mixed_bfloat16", OTHER_BACKEND])
 @pytest.mark.parametrize("sureness", [6, 12, 30])
 def test_confident_right_answers_are_no_fault(sureness, target, worker):

@@ -16,6 +16,7 @@ from kerasdebug.internals import keras as private
 
 # For each of the model's outputs: "softmax" or "sigmoid" with its axis, if it comes from one.
 Activations = Sequence[tuple[str, int] | None]
+_WITH_LOGITS = ("softmax", "sigmoid")
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,18 @@ class OutputLoss(StepOperation):
             return private.loss_terms_of(loss)
 
     def call(
-        self, outputs: Any, given: Any, activations: Activations, term: int, is_plain: bool = False
+        self,
+        outputs: Any,
+        given: Any,
+        activations: Activations,
+        term: int,
+        without: str | None = None,
     ) -> Tensor:
         """`outputs` holds the logits of each output that has an activation."""
         y, sample_weight = _constant(given)
         with self.compiled.fresh() as loss:
             private.keep_one_term(loss, term)
-            return loss(y, _activated(outputs, activations, is_plain), sample_weight)
+            return loss(y, _activated(outputs, activations, without), sample_weight)
 
 
 class OwnLoss(StepOperation):
@@ -88,7 +94,7 @@ class OwnLoss(StepOperation):
         given: Any,
         activations: Activations,
         extras: int,
-        is_plain: bool = False,
+        without: str | None = None,
     ) -> Tensor:
         """`extras` is the length of `model.losses` in training."""
         y, sample_weight, x = _constant(given)
@@ -97,7 +103,7 @@ class OwnLoss(StepOperation):
             with borrow(
                 [(self.model, {private.COMPILED_LOSS: loss, private.LOSSES_OVERRIDE: zeros})]
             ):
-                predictions = _activated(outputs, activations, is_plain)
+                predictions = _activated(outputs, activations, without)
                 return private.training_loss(self.model, x, y, predictions, sample_weight)
 
 
@@ -121,26 +127,27 @@ class BatchMetrics(StepOperation):
         self.compiled, self.settings = compiled, settings_in(compiled.arguments)
 
     def call(
-        self, outputs: Any, given: Any, logits: Sequence[Tensor | None], is_plain: bool = False
+        self, outputs: Any, given: Any, logits: Sequence[Tensor | None], without: str | None = None
     ) -> dict[str, Any]:
         """The outputs are not computed again from their logits, which could flip a near tie."""
-        y, sample_weight = given
+        backend, (y, sample_weight) = load_backend(), given
         template, tensors = Template.split(outputs)
-        predictions = [_copy(tensor) for tensor in tensors]
+        keeps_mask = backend.gives_metrics_the_mask and without != "mask"
+        predictions = [_copy(tensor, keeps_mask) for tensor in tensors]
         for tensor, source in zip(predictions, logits, strict=True):
-            if source is not None and not is_plain:
+            if source is not None and without not in _WITH_LOGITS:
                 private.attach_logits(tensor, source)
         with self.compiled.fresh() as metrics:
             metrics.build(y, template.fill(predictions))
             metrics.reset_state()
             metrics.update_state(y, template.fill(predictions), sample_weight)
-            return dict(keras.tree.map_structure(load_backend().as_tensor, metrics.result()))
+            return dict(keras.tree.map_structure(backend.as_tensor, metrics.result()))
 
 
-def _activated(outputs: Any, activations: Activations, is_plain: bool) -> Any:
+def _activated(outputs: Any, activations: Activations, without: str | None) -> Any:
     """Apply the activations here, so that each backend leaves on them what it does in training.
 
-    With `is_plain`, the probabilities are copied, and so come without their logits.
+    If `without` names an activation, the probabilities are copied, and so lose their logits.
     """
     backend, (template, tensors) = load_backend(), Template.split(outputs)
     for position, (tensor, activation) in enumerate(zip(tensors, activations, strict=True)):
@@ -155,16 +162,17 @@ def _activated(outputs: Any, activations: Activations, is_plain: bool) -> Any:
             else keras.activations.sigmoid(tensor)
         )
         backend.set_mask(made, backend.get_mask(tensor))
-        tensors[position] = _copy(made) if is_plain else made
+        tensors[position] = _copy(made) if without in _WITH_LOGITS else made
     return template.fill(tensors)
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    """Return a new tensor with the same mask, and without any logits that were left on it."""
+def _copy(tensor: Tensor, keeps_mask: bool = True) -> Tensor:
+    """Return a new tensor, without any logits that were left on it."""
     if not is_dense_float(tensor):
         return tensor
     backend, made = load_backend(), tensor * 1
-    backend.set_mask(made, backend.get_mask(tensor))
+    if keeps_mask:
+        backend.set_mask(made, backend.get_mask(tensor))
     return made
 
 

@@ -78,7 +78,7 @@ class Update(StepOperation):
         state: Mapping[str, Tensor],
         gradients: Mapping[str, Tensor],
         lookups: Mapping[str, tuple[Tensor, Tensor]],
-        is_plain: bool = False,
+        without: str | None = None,
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the new `values` and the new `state`.
 
@@ -87,7 +87,7 @@ class Update(StepOperation):
             state: The values of the optimizer's variables, by their keys in `state_of`.
             gradients: Unscaled, and before clipping.
             lookups: For embedding tables, the ids that were looked up and the gradient of each.
-            is_plain: Whether every backend is given dense gradients.
+            without: "sparse", for every backend to be given dense gradients.
         """
         backend = load_backend()
         optimizer, weights = self.built_for(values, holds_values=False)
@@ -99,7 +99,7 @@ class Update(StepOperation):
             def scale(gradient: Tensor) -> Tensor:
                 return keras.ops.cast(optimizer.scale_loss(gradient), weights[name].dtype)
 
-            if name not in lookups or is_plain:
+            if name not in lookups or without == "sparse":
                 return scale(gradients[name])
             ids, rows = lookups[name]
             return backend.lookup_gradient(scale(gradients[name]), ids, scale(rows))

@@ -123,15 +123,12 @@ class LossChecker:
             ],
             "given": as_operands((y, sample_weight)),
         }
+        shortcuts = _activation(passes)
+        if any(slot.mask in passes.plain.values for slot in slots):
+            shortcuts.append("mask")
         step = StepPasses.of(passes, {"metrics": (self._metrics, arguments)})
         specs = [
-            RowSpec(
-                f"metric:{name}",
-                "metric",
-                "Metric",
-                _described(result),
-                shortcut=_activation(passes),
-            )
+            RowSpec(f"metric:{name}", "metric", "Metric", _described(result), shortcuts=shortcuts)
             for name, result in step.results_of("metrics").items()
         ]
         return judged(rows_of(step, {"metrics": specs}), self._limits)
@@ -167,12 +164,10 @@ class LossChecker:
         objective: Objective | None,
     ) -> tuple[list[JudgedRow], Flow | None]:
         step = StepPasses.of(passes, calls)
-        shortcut = _activation(passes) if kind == "loss" else None
+        shortcuts = _activation(passes) if kind == "loss" else []
         specs = {
             name: [
-                RowSpec(
-                    name, kind, classes[name], _described(step.results_of(name)), shortcut=shortcut
-                )
+                RowSpec(name, kind, classes[name], _described(step.results_of(name)), {}, shortcuts)
             ]
             for name in calls
         }
@@ -199,8 +194,9 @@ def _prediction(passes: Passes, slot: Slot, as_logits: bool) -> Operand:
     return Operand(value, dtypes, values.get(slot.mask), undecided)
 
 
-def _activation(passes: Passes) -> str | None:
-    return next((name for name, _ in passes.plain.calls[ROOT].activations.values()), None)
+def _activation(passes: Passes) -> list[str]:
+    """Return the name of the first activation that leaves logits on an output, if there is one."""
+    return [name for name, _ in passes.plain.calls[ROOT].activations.values()][:1]
 
 
 def _described(result: Any) -> dict[Slot, str]:

@@ -93,13 +93,12 @@ class StepPasses(Passes):
     def own_plan(self) -> Plan:
         return Plan(frozenset(self.output_slots), self.with_masks_and_draws({}), self.plain.calls)
 
-    @functools.cached_property
-    def without_shortcuts(self) -> "StepPasses":
-        """The same passes with `is_plain=True`, which no backend can take a shortcut in."""
+    def without(self, shortcut: str) -> "StepPasses":
+        """Return the same passes, with each operation told to leave out this shortcut."""
 
         def plain(entry: EntryCall) -> EntryCall:
             args, kwargs = entry.arguments.nest
-            return replace(entry, arguments=Template((args, {**kwargs, "is_plain": True})))
+            return replace(entry, arguments=Template((args, {**kwargs, "without": shortcut})))
 
         subject = replace(self.subject, entries=tuple(map(plain, self.subject.entries)))
         sides = Sides(self.reference, self.target, self.probe)

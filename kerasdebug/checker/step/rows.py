@@ -1,7 +1,8 @@
 """Answers the judge's questions about a loss term, a metric, an update or a layer's state."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -44,7 +45,7 @@ class RowSpec:
         class_name: That of the loss, metric, optimizer or layer, for the report.
         tensors: What a sentence calls each of its tensors. The one to show comes first.
         old: For each tensor that is a variable's new value, the old one.
-        shortcut: The name of a shortcut that a backend could take for it.
+        shortcuts: The names of the shortcuts that a backend could take for it.
         total_loss: For a loss that a layer adds, the size of the whole loss.
     """
 
@@ -53,7 +54,7 @@ class RowSpec:
     class_name: str
     tensors: Mapping[Slot, str]
     old: Mapping[Slot, Tensor] = field(default_factory=dict)
-    shortcut: str | None = None
+    shortcuts: Sequence[str] = ()
     total_loss: float = 0.0
 
 
@@ -100,6 +101,7 @@ class SharedCall:
     def __init__(self, passes: Passes, name: str, error: str | None = None) -> None:
         self.passes, self.name, self.error = passes, name, error
         self.wanted: set[Slot] = set()
+        self._without: dict[str, SharedCall | None] = {}
 
     @functools.cached_property
     def whole(self) -> LayerRow:
@@ -143,16 +145,16 @@ class SharedCall:
         """The same call with both sides in float32, or None if they would then be the same."""
         return self._like(wide) if (wide := self.passes.in_float32()) else None
 
-    @functools.cached_property
-    def without_shortcuts(self) -> "SharedCall | None":
-        """The same call with no shortcut that a backend could take, if it can be run so."""
+    def without(self, shortcut: str) -> "SharedCall | None":
+        """Return the same call with neither side able to take a shortcut, if it can be run so."""
         assert isinstance(self.passes, StepPasses)
-        try:
-            with as_rerun():
-                _ = self.passes.without_shortcuts.own
-        except RerunFailed:
-            return None
-        return self._like(self.passes.without_shortcuts)
+        if shortcut not in self._without:
+            self._without[shortcut] = None
+            with contextlib.suppress(RerunFailed), as_rerun():
+                passes = self.passes.without(shortcut)
+                _ = passes.own
+                self._without[shortcut] = self._like(passes)
+        return self._without[shortcut]
 
     def _like(self, passes: Passes) -> "SharedCall":
         other = SharedCall(passes, self.name)
@@ -254,18 +256,16 @@ class StepRow(Row):
     def in_float32(self) -> list["StepRow"]:
         return [StepRow(wide, self.spec)] if (wide := self._call.in_float32) else []
 
-    def shortcut(self) -> Shortcut | None:
-        if not self.spec.shortcut or (plain := self._call.without_shortcuts) is None:
-            return None
+    def shortcuts(self) -> Iterator[Shortcut]:
         sides = self._passes.reference.side, self._passes.target.side
         reference, target = (side.words.split("+") for side in sides)
         # A side's words go from its backend to its precision.
         names = _BACKENDS[reference[0]], _BACKENDS[target[0]]
         if reference[0] == target[0]:
             names = f"{names[0]} in {reference[-1]}", f"{names[1]} in {target[-1]}"
-        return Shortcut(
-            self.spec.shortcut, StepRow(plain, replace(self.spec, shortcut=None)), names
-        )
+        for name in self.spec.shortcuts:
+            if plain := self._call.without(name):
+                yield Shortcut(name, StepRow(plain, replace(self.spec, shortcuts=())), names)
 
     def half_values(self, key: Slot) -> HalfValues:
         new = self._passes.backend.to_numpy(self._recorded(self._passes.expected, key))

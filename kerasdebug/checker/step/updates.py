@@ -177,14 +177,14 @@ class UpdateChecker:
             tensors |= {new_state[key]: _describe(held[key]) for key in keys[name]}
             before = [given["values"][name], *(given["state"][key] for key in keys[name])]
             old = {slot: step.plain.values[x] for slot, x in zip(tensors, before, strict=True)}
-            shortcut = "sparse" if name in given["lookups"] else None
+            shortcuts = ["sparse"] if name in given["lookups"] else []
             yield RowSpec(
                 f"update:{names[id(weight)]}",
                 "update",
                 type(inner).__name__,
                 tensors,
                 old,
-                shortcut,
+                shortcuts,
             )
 
 

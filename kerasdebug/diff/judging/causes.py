@@ -64,9 +64,9 @@ def explain(evidence: RowEvidence) -> Judgement:
     if pair.reference.shape != pair.target.shape:
         shapes = f"{pair.target.shape} on the target and {pair.reference.shape} on the reference"
         return Judgement("wrong", "gives a different shape", f"it gives shape {shapes}.")
-    shortcut = row.shortcut()
-    if shortcut and (found := taken_by_one_side(row, shortcut, evidence.agrees_in_float32)):
-        return found
+    for shortcut in row.shortcuts():
+        if found := taken_by_one_side(row, shortcut, evidence.agrees_in_float32):
+            return found
     quantization, what = row.quantized.get(look.key), _described(row, look.key, pair)
     if quantization and not measured.nonfinite and evidence.agrees_in_float32 is not False:
         return quantized_causes.beyond_rounding(quantization, measured, pair, known)
@@ -160,6 +160,12 @@ def taken_by_one_side(
         return None
     taker, other = shortcut.sides if moved[0] else reversed(shortcut.sides)
     verdict: Verdict = "precision" if row.number_format.is_half and agrees_in_float32 else "wrong"
+    if shortcut.name == "mask":
+        cause = (
+            f"in training, {taker} leaves masked steps out of this metric and {other} counts them; "
+            "pass the mask as sample_weight, and list the metric under weighted_metrics."
+        )
+        return Judgement(verdict, "counts masked steps on one side", cause)
     if shortcut.name == "sparse":
         cause = (
             f"{taker} gives the optimizer a sparse gradient, with a row for each time that an id "

@@ -56,9 +56,9 @@ def explain(evidence: GradientEvidence, trials: Trials) -> Judgement:
         subject = f"the gradient that it hands to {sublayer}"
     if not row.forward.is_in_model:
         subject = "its gradient"
-    shortcut = row.forward.shortcut()
-    if shortcut and (found := taken_by_one_side(row.forward, shortcut, trials.in_float32)):
-        return found
+    for shortcut in row.forward.shortcuts():
+        if found := taken_by_one_side(row.forward, shortcut, trials.in_float32):
+            return found
     advice, known = to_float32(row.forward), row.forward.known_difference()
     next_step = known or "compare each side with a finite difference"
     if is_tie := trials.without_ties and not known:

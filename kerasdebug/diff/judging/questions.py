@@ -75,7 +75,8 @@ class Shortcut:
     """A way of computing a row that only some backends take, and the same row without it.
 
     Attributes:
-        name: "softmax" or "sigmoid", whose logits a loss may use, or "sparse" for a gradient.
+        name: "softmax" or "sigmoid", whose logits a loss may use, "sparse" for a gradient, or
+            "mask" for the mask that a metric may use.
         without: The row, with neither side able to take it.
         sides: A few words that name the reference, and the target.
     """
@@ -231,9 +232,9 @@ class Row(ABC):
         """Return the size beside which a loss or a metric that is near zero is to be seen."""
         return 0.0
 
-    def shortcut(self) -> Shortcut | None:
-        """Return a shortcut that a backend could take for it."""
-        return None
+    def shortcuts(self) -> Iterable[Shortcut]:
+        """Return the shortcuts that a backend could take for it."""
+        return ()
 
     # Its place in the whole model.
 
