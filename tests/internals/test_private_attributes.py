@@ -128,18 +128,71 @@ def test_a_compiled_model_gives_its_inputs_loss_and_optimized_weights():
         assert [*map(id, private.optimized_variables(optimizer))] == [*map(id, model.weights)]
 
 
+def test_a_compiled_loss_can_be_made_again_with_one_of_its_terms():
+    model = compiled(outputs=2)
+    model.compile("sgd", ["mse", "mae"], [1.0, 10.0])
+    kind, arguments, names = private.compiled_loss_arguments(model)
+    assert kind is type(vars(model)[private.COMPILED_LOSS])
+    loss = kind(*arguments, output_names=names)
+    private.keep_one_term(loss, 1)
+    assert float(loss([X, X], [ops.convert_to_tensor(3 * X)] * 2)) == 20
+    assert [name for name, _ in private.loss_terms_of(loss)] == [model.output_names[1]]
+    vars(model)[private.LOSSES_OVERRIDE] = [7.0]
+    assert model.losses == [7.0]
+
+
+def test_compiled_metrics_can_be_made_again():
+    model = compiled()
+    assert private.compiled_metrics_arguments(model) is None
+    model.compile("sgd", "mse", metrics=["mae"], weighted_metrics=["mse"])
+    kind, arguments, names = private.compiled_metrics_arguments(model)
+    metrics = kind(*arguments, output_names=names)
+    metrics.update_state(X, 3 * X)
+    assert {key: float(x) for key, x in metrics.result().items()} == {"mae": 2, "mse": 4}
+    assert set(vars(metrics)) >= private.METRIC_BOOKKEEPING
+
+
+def test_an_optimizer_knows_its_weights_and_which_of_them_never_decay():
+    spared, decayed = weights = keras.Variable(X), keras.Variable(X)
+    private.set_path(spared, "block/gain")
+    optimizer = keras.optimizers.SGD(1.0, weight_decay=0.5)
+    private.exclude_variables(optimizer, [spared])
+    optimizer.apply([ops.zeros_like(X)] * 2, list(weights))
+    assert (spared.path, spared.numpy().max(), decayed.numpy().max()) == ("block/gain", 1, 0.5)
+    assert [private.is_excluded_by_variable(optimizer, x) for x in weights] == [True, False]
+    assert [*map(id, private.own_optimized_variables(optimizer))] == [*map(id, weights)]
+
+
+def test_a_variable_made_in_a_stateless_scope_gets_its_value_at_once_or_never():
+    with keras.StatelessScope() as scope:
+        assert private.current_stateless_scope() is scope
+        with private.outside_stateless_scope():
+            at_once = keras.Variable(X)
+        never = keras.Variable("zeros", (2,))
+        private.forget_uninitialized([never])
+    assert private.stored_value(at_once) is not None
+    assert private.stored_value(never) is None
+
+
+@only_on("tensorflow")
+def test_a_cross_entropy_takes_the_logits_that_are_attached():
+    probabilities = ops.convert_to_tensor([[1.0, 0.0]])
+    private.attach_logits(probabilities, ops.convert_to_tensor([[50.0, 0.0]]))
+    assert float(keras.losses.categorical_crossentropy([[0.0, 1.0]], probabilities)[0]) == 50
+
+
 @only_on("jax")
 def test_fit_on_jax_keeps_its_state_where_we_read_and_write_it():
     model, seen = compiled(), []
 
-    def zero_the_weights(batch, logs):
-        seen.append(private.jax_metric_values(model))
-        parts = (model.weights, [], model.optimizer.variables, model.metrics_variables)
-        private.set_jax_state(model, [[np.zeros(v.shape, v.dtype) for v in x] for x in parts])
+    # Keras would call a LambdaCallback from another thread, while fit goes on.
+    class ZeroesTheWeights(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            seen.append(private.jax_metric_values(model))
+            parts = (model.weights, [], model.optimizer.variables, model.metrics_variables)
+            private.set_jax_state(model, [[np.zeros(v.shape, v.dtype) for v in x] for x in parts])
 
-    model.fit(
-        X, X, verbose=0, callbacks=keras.callbacks.LambdaCallback(on_batch_end=zero_the_weights)
-    )
+    model.fit(X, X, verbose=0, callbacks=[ZeroesTheWeights()])
     assert len(seen[0]) == len(model.metrics_variables)
     assert not model.get_weights()[0].any()
 

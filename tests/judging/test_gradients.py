@@ -116,6 +116,13 @@ def test_saturated_outputs_say_nothing_of_the_slope_in_16_bits():
     assert (found.verdict, "saturated" in found.cause) == ("unchecked", True)
 
 
+@pytest.mark.parametrize(("others", "verdict"), [(1e-6, "unchecked"), (1e-3, "precision")])
+def test_nor_do_the_probabilities_that_float16_cannot_hold_beside_a_sure_class(others, verdict):
+    outputs = np.float32(np.where(np.arange(4), others, 1 - 3 * others) + 0 * X)
+    row = FakeGradients(SAME, times(1.1), "float16", output_pair=TensorPair(outputs, outputs))
+    assert judge_gradients(row).verdict == verdict
+
+
 @pytest.mark.parametrize(
     ("row", "words"),
     [

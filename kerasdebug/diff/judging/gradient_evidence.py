@@ -274,4 +274,7 @@ def _kinks_and_saturation(pair: TensorPair, fmt: NumberFormat) -> Array:
             # In float32, a slope can differ for this reason only where the outputs do.
             is_rounded = is_near_one & (reference != target)
             places |= np.abs(reference) > constants.SATURATED if fmt.is_half else is_rounded
+        if low >= 0 and constants.SATURATED < high <= 1:
+            # Beside a sure class, the others' probabilities are too small to keep their digits.
+            places |= (reference > 0) & (reference * fmt.step < fmt.floor)
     return places
