@@ -124,9 +124,14 @@ def build(part: str, name: str, stage: str, **options: Any) -> tuple[Any, Any, A
         loss = getattr(keras.losses, name)()
     else:
         metrics = [getattr(keras.metrics, name)(name="swept", **ARGUMENTS.get(name, {}))]
-        loss = lambda y, outputs: keras.ops.mean(outputs * np.arange(CLASSES, dtype="float32"), -1)  # noqa: E731
+        loss = _any_labels_loss
     model.compile(optimizer, loss, metrics=metrics, **options)
     return model, x, y
+
+
+def _any_labels_loss(_: Any, outputs: Any) -> Any:
+    """A metric's case needs a loss that takes its labels, whatever they are, and has a gradient."""
+    return keras.ops.mean(outputs * keras.ops.arange(CLASSES, dtype="float32"), -1)
 
 
 def _fitted(

@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from kerasdebug.diff.coverage import count_rows
+from kerasdebug.diff.judging.causes import RAISES
 from kerasdebug.diff.records import FAULTS, LayerDiff, Metrics
 from kerasdebug.text import printable
 
@@ -33,6 +34,8 @@ def headline(report: "Report") -> str:
     if report.output.verdict == "unchecked":
         return f"No layer is at fault, but the outputs are unchecked: {report.output.cause}"
     agrees = f"The target agrees with the reference in {count_rows(checked)}"
+    if raising := next((row for row in report.step_rows if row.symptom == RAISES), None):
+        return f"{raising.name} {RAISES}. {agrees}."
     if report.output.cause:
         return f"{agrees}, though {report.output.cause}"
     return f"{agrees}{',' if len(set(checked)) > 1 else ''} and in the outputs."

@@ -51,6 +51,8 @@ OPTIMIZER_BOOKKEEPING = frozenset(
     | {"_exclude_from_weight_decay", "_exclude_from_weight_decay_cache"}
 )
 """What ties an optimizer to the very variables that it was built for."""
+OPTIMIZER_STEP_COUNT = "_iterations"
+"""Holds the variable that counts an optimizer's steps, those that only accumulate too."""
 METRIC_BOOKKEEPING = frozenset({"_variables", "_metrics"})
 """The lists in which a metric tracks its variables and its inner metrics."""
 COMPILED_LOSS = "_compile_loss"

@@ -159,6 +159,7 @@ def test_an_optimizer_knows_its_weights_and_which_of_them_never_decay():
     private.exclude_variables(optimizer, [spared])
     optimizer.apply([ops.zeros_like(X)] * 2, list(weights))
     assert (spared.path, spared.numpy().max(), decayed.numpy().max()) == ("block/gain", 1, 0.5)
+    assert vars(optimizer)[private.OPTIMIZER_STEP_COUNT].numpy() == 1
     assert [private.is_excluded_by_variable(optimizer, x) for x in weights] == [True, False]
     assert [*map(id, private.own_optimized_variables(optimizer))] == [*map(id, weights)]
 

@@ -34,7 +34,15 @@ def with_slot(second_moment):
 
 RULES = {
     "slot_underflows": (with_slot(1e-9), with_slot(1e-4)),
+    "setting_rounds_to_one": (
+        update(X, 0.01 * X, "bfloat16", 0, settings={"beta_2": 0.999}),
+        update(X, 0.01 * X, "bfloat16", 0, settings={"beta_2": 0.99, "scale": 1.0}),
+    ),
     "rounds_away": (update(X, 1e-3 * X, "bfloat16"), update(X, 0.05 * X, "bfloat16")),
+    "stands_still": (
+        update(X, 0.006 * X, "bfloat16", 0, in_float32=[update(X, 0.006 * X)]),
+        update(X, 0.006 * X, "bfloat16", 0, in_float32=[update(X, 0.006 * X, factor=0)]),
+    ),
 }
 
 

@@ -56,8 +56,8 @@ class OffConstraint(keras.constraints.Constraint):
 class OffOptimizer(keras.optimizers.Adam):
     """It has an argument that its config lacks."""
 
-    def __init__(self, victim):
-        super().__init__(0.01)
+    def __init__(self, victim, learning_rate=0.01, **options):
+        super().__init__(learning_rate, **options)
         self.victim = victim
 
     def update_step(self, gradient, variable, learning_rate):

@@ -142,6 +142,50 @@ def test_the_share_of_an_update_that_rounds_away_is_that_of_real_training():
     kd.compare(model, X, "mixed_bfloat16", y=Y).assert_ok(strict=True)
 
 
+@pytest.mark.parametrize("rate", [1e-3, 2e-3, 3e-3, 0.1])
+def test_adam_moves_no_bfloat16_weight_at_any_rate(rate):
+    with policy("bfloat16"):
+        model = compiled(head(), optimizer=keras.optimizers.Adam(rate))
+    report = kd.compare(model, X, "eager", y=Y)
+    assert names(report.faults) == ["update:head/kernel", "update:head/bias"]
+    assert report.culprit.cause == (
+        "100% of this update is lost in bfloat16, where beta_2=0.999 rounds to 1; "
+        "use mixed_bfloat16."
+    )
+    before = model.get_weights()
+    model.train_on_batch(X, Y)
+    np.testing.assert_equal(model.get_weights(), before)
+
+
+WARM_UP = keras.optimizers.schedules.PolynomialDecay(0.0, 10, 0.1)
+
+
+@pytest.mark.parametrize(("rate", "period"), [(0.01, 4), (WARM_UP, None), (WARM_UP, 3)])
+def test_a_step_that_moves_no_weight_hides_no_wrong_update(rate, period, worker):
+    optimizer = models.OffOptimizer((5,), rate, gradient_accumulation_steps=period)
+    report = kd.compare(compiled(optimizer=optimizer), X, ELSEWHERE, y=Y)
+    assert names(report.faults) == ["update:hidden/bias"]
+    assert report.culprit.cause.startswith("at the next step that moves weights, the change of")
+    assert report.culprit.own_error == pytest.approx(0.05, rel=0.01)
+
+
+def test_an_optimizer_that_never_moves_a_weight_is_said_to():
+    report = kd.compare(compiled(optimizer=keras.optimizers.SGD(0.0)), X, "mixed_float16", y=Y)
+    assert "The optimizer moves no weight, so only its own state" in report.not_compared[-1]
+
+
+def test_a_metric_that_raises_on_the_target_is_named_and_the_others_are_checked():
+    def picky(y, predictions):
+        if models.is_elsewhere():
+            raise ValueError("not here")
+        return ops.mean(predictions, -1)
+
+    report = kd.compare(compiled(metrics=["mae", picky, "mse"]), X, ELSEWHERE, y=Y)
+    verdicts = {each.name: each.verdict for each in report.step_rows if each.part == "metric"}
+    assert verdicts == {"metric:mae": "ok", "metric:picky": "unchecked", "metric:mse": "ok"}
+    assert str(report).startswith("metric:picky raises on the target.")
+
+
 def test_adams_second_moment_underflows_in_float16_where_sgd_is_fine():
     x, y = X / 100, Y / 100
     report = kd.compare(compiled(head(), optimizer="adam"), x, "float16", y=y)

@@ -111,7 +111,7 @@ def test_bfloat16_weights_that_learn_nothing_are_reported(tmp_path, capsys):
     with policy("bfloat16"):
         model = compiled(optimizer=optimizers.SGD(1e-4))
     model.fit(X, Y, 16, 1, 0, [kd.DiffCallback(tmp_path)])
-    assert "step 0: update:hidden/kernel rounds away in bfloat16" in capsys.readouterr().out
+    assert "step 0: update:hidden/kernel is mostly lost" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("build", [zoo.gan, zoo.custom_step])

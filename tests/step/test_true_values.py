@@ -199,19 +199,14 @@ def test_layers_selects_weights_too_and_their_rows_keep_the_global_norm():
 def test_adam_on_repeated_ids_really_differs_between_backends():
     ids = np.int32([[1, 1, 1, 2]] * 4)
 
-    def build(table):
-        return compiled(
-            table(3, 4, name="table"), layers.Flatten(), head(), x=ids, optimizer="adam"
-        )
+    def build(**options):
+        table = layers.Embedding(3, 4, name="table", **options)
+        return compiled(table, layers.Flatten(), head(), x=ids, optimizer="adam")
 
-    class DenseTable(layers.Embedding):
-        def call(self, ids):
-            return ops.take(self.embeddings * 1, ids, axis=0)
-
-    report = kd.compare(build(layers.Embedding), ids, "torch", y=Y[:4])
+    report = kd.compare(build(), ids, "torch", y=Y[:4])
     assert names(report.faults) == ["update:table/embeddings"]
     assert report.culprit.cause.startswith("TensorFlow gives the optimizer a sparse gradient")
-    cured = build(DenseTable)
+    cured = build(embeddings_regularizer=keras.regularizers.L2(0.0))
     assert_matches_a_real_step(cured, ids, Y[:4], target="torch")
 
 

@@ -127,9 +127,17 @@ class BatchMetrics(StepOperation):
         self.compiled, self.settings = compiled, settings_in(compiled.arguments)
 
     def call(
-        self, outputs: Any, given: Any, logits: Sequence[Tensor | None], without: str | None = None
+        self,
+        outputs: Any,
+        given: Any,
+        logits: Sequence[Tensor | None],
+        only: int | None,
+        without: str | None = None,
     ) -> dict[str, Any]:
-        """The outputs are not computed again from their logits, which could flip a near tie."""
+        """Return every metric's results, or those of the metric at the position `only`.
+
+        The outputs are not computed again from their logits, which could flip a near tie.
+        """
         backend, (y, sample_weight) = load_backend(), given
         template, tensors = Template.split(outputs)
         keeps_mask = backend.gives_metrics_the_mask and without != "mask"
@@ -140,8 +148,12 @@ class BatchMetrics(StepOperation):
         with self.compiled.fresh() as metrics:
             metrics.build(y, template.fill(predictions))
             metrics.reset_state()
+            for position, metric in enumerate(metrics.metrics):
+                if only not in (None, position):
+                    metric.update_state = metric.result = lambda *_, **__: None
             metrics.update_state(y, template.fill(predictions), sample_weight)
-            return dict(keras.tree.map_structure(backend.as_tensor, metrics.result()))
+            results = {name: x for name, x in metrics.result().items() if x is not None}
+            return dict(keras.tree.map_structure(backend.as_tensor, results))
 
 
 def _activated(outputs: Any, activations: Activations, without: str | None) -> Any:

@@ -26,7 +26,7 @@ from kerasdebug.checker.step.passes import (
     weight_dtypes,
 )
 from kerasdebug.checker.step.results import JudgedRow, judged, rows_of
-from kerasdebug.checker.step.rows import LossGradients, RowSpec
+from kerasdebug.checker.step.rows import LossGradients, RowSpec, StepRow
 from kerasdebug.diff.judging.limits import Limits
 from kerasdebug.internals import keras as private
 
@@ -126,12 +126,20 @@ class LossChecker:
         shortcuts = _activation(passes)
         if any(slot.mask in passes.plain.values for slot in slots):
             shortcuts.append("mask")
-        step = StepPasses.of(passes, {"metrics": (self._metrics, arguments)})
-        specs = [
-            RowSpec(f"metric:{name}", "metric", "Metric", _described(result), shortcuts=shortcuts)
-            for name, result in step.results_of("metrics").items()
-        ]
-        return judged(rows_of(step, {"metrics": specs}), self._limits)
+        operation = self._metrics
+
+        def rows_for(only: int | None) -> list[StepRow]:
+            step = StepPasses.of(passes, {"metrics": (operation, {**arguments, "only": only})})
+            specs = [
+                RowSpec(f"metric:{name}", "metric", "Metric", _described(x), shortcuts=shortcuts)
+                for name, x in step.results_of("metrics").items()
+            ]
+            return rows_of(step, {"metrics": specs})
+
+        rows = rows_for(None)
+        if len(rows) > 1 and rows[0].error:  # One metric that raises must not cost the others.
+            rows = [row for position in range(len(rows)) for row in rows_for(position)]
+        return judged(rows, self._limits)
 
     def _find_terms(self, passes: Passes, y: Any, sample_weight: Any) -> dict[str, str]:
         """Return the class of each term's loss, by the name of its row."""

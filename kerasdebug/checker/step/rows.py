@@ -46,6 +46,7 @@ class RowSpec:
         tensors: What a sentence calls each of its tensors. The one to show comes first.
         old: For each tensor that is a variable's new value, the old one.
         shortcuts: The names of the shortcuts that a backend could take for it.
+        settings: For an update, the optimizer's settings that are floats.
         total_loss: For a loss that a layer adds, the size of the whole loss.
     """
 
@@ -55,6 +56,7 @@ class RowSpec:
     tensors: Mapping[Slot, str]
     old: Mapping[Slot, Tensor] = field(default_factory=dict)
     shortcuts: Sequence[str] = ()
+    settings: Mapping[str, float] = field(default_factory=dict)
     total_loss: float = 0.0
 
 
@@ -255,6 +257,9 @@ class StepRow(Row):
 
     def in_float32(self) -> list["StepRow"]:
         return [StepRow(wide, self.spec)] if (wide := self._call.in_float32) else []
+
+    def settings(self) -> Mapping[str, float]:
+        return self.spec.settings
 
     def shortcuts(self) -> Iterator[Shortcut]:
         sides = self._passes.reference.side, self._passes.target.side

@@ -133,6 +133,10 @@ class StepRunner:
                 self.rows += updater.check(
                     passes, gradients, self._step.state, self._names, self._limits
                 )
+        if not all(updater.moves_weights for updater in self._updaters):
+            self.not_compared.append(
+                "The optimizer moves no weight, so only its own state was compared."
+            )
         if self._dry_step is None:
             with self._leaving_out("Metrics"):
                 self.rows += self._losses.metrics(passes, self._step.batch)

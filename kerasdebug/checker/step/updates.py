@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -20,10 +20,13 @@ from kerasdebug.checker.step.results import JudgedRow, judged, rows_of
 from kerasdebug.checker.step.rows import RowSpec
 from kerasdebug.diff.judging.limits import LARGEST_FLOAT16_GRADIENT, Limits
 from kerasdebug.diff.measure import largest_finite, rms_of
+from kerasdebug.internals.keras import OPTIMIZER_STEP_COUNT
 
 # How many arrays of a weight's size a pass holds: it and up to three slots, each as an input, a
 # variable and a result, and its gradient.
 _COPIES = 13
+# The first step that applies accumulated gradients may still have a rate of 0.
+_LATER_STEPS = 2
 # What sentences call the slots that Keras's optimizers keep under these names.
 _SLOTS = {
     "momentums": "momentum",
@@ -79,10 +82,14 @@ class UpdateChecker:
         optimizer: The real one.
         operation: Applies a copy of it.
         weights: Those that it updates, by their keys in `operation`.
+
+    Attributes:
+        moves_weights: Whether `check` found a step at which the optimizer changes a weight.
     """
 
     def __init__(self, optimizer: Any, operation: Update, weights: Mapping[str, Any]) -> None:
         self._optimizer, self._operation, self._weights = optimizer, operation, weights
+        self.moves_weights = True
 
     def check(
         self,
@@ -96,15 +103,26 @@ class UpdateChecker:
         weights = {k: x for k, x in self._weights.items() if id(x) in gradients.dense}
         chosen = {k: x for k, x in weights.items() if id(x) in names}
         rows = []
+        self.moves_weights = not chosen
         for group in _groups(chosen, passes.memory.budget):
             others = [gradients.dense[id(x)] for k, x in weights.items() if k not in group]
             with as_rerun():
                 held = self._state(passes, group, state)
-            arguments = self._arguments(passes, group, gradients, held, others)
-            step = StepPasses.of(passes, {"update": (self._operation, arguments)})
-            specs = [*self._specs(step, group, {k: x for k, (x, _) in held.items()}, names)]
-            rows += judged(rows_of(step, {"update": specs}), limits)
-            step.release(keep={next(iter(spec.tensors)) for spec in specs})
+            found: list[JudgedRow] = []
+            # A step that only accumulates, or has a rate of 0, would hide a wrong formula.
+            for _ in range(1 + _LATER_STEPS):
+                arguments = self._arguments(passes, group, gradients, held, others)
+                step = StepPasses.of(passes, {"update": (self._operation, arguments)})
+                specs = [*self._specs(step, group, {k: x for k, (x, _) in held.items()}, names)]
+                latest = judged(rows_of(step, {"update": specs}), limits)
+                found = [*map(_with_later, found, latest)] if found else latest
+                is_done = any(map(_moves_or_fails, latest))
+                step.release(keep={next(iter(spec.tensors)) for spec in specs})
+                if is_done:
+                    self.moves_weights = True
+                    break
+                held = _at_next_applying_step(passes, held)
+            rows += found
         return rows
 
     def _state(
@@ -172,6 +190,7 @@ class UpdateChecker:
         for key, each in held.items():  # The step count and its like go into the first row.
             keys[each.weight or next(iter(group))].append(key)
         inner = getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        settings = {k: x for k, x in vars(inner).items() if isinstance(x, float)}
         for name, weight in group.items():
             tensors = {new_values[name]: "the weight"}
             tensors |= {new_state[key]: _describe(held[key]) for key in keys[name]}
@@ -185,7 +204,37 @@ class UpdateChecker:
                 tensors,
                 old,
                 shortcuts,
+                settings,
             )
+
+
+def _moves_or_fails(row: JudgedRow) -> bool:
+    """A row that is ok shows its weight."""
+    if row.outcome.verdict != "ok" or row.shown is None:
+        return True
+    return bool(row.shown.pair().reference.any())
+
+
+def _with_later(first: JudgedRow, later: JudgedRow) -> JudgedRow:
+    """Keep the row of the real step, unless the later step has something to report."""
+    if later.outcome.verdict == "ok":
+        return first
+    metrics = later.record.forward
+    metrics = replace(metrics, cause=f"at the next step that moves weights, {metrics.cause}")
+    return replace(later, record=replace(later.record, forward=metrics))
+
+
+def _at_next_applying_step(
+    passes: Passes, held: Mapping[str, tuple[OptimizerVariable, Tensor]]
+) -> dict[str, tuple[OptimizerVariable, Tensor]]:
+    """Return this state with its step counts moved on to the next step that applies gradients."""
+    moved = dict(held)
+    for key, (each, value) in held.items():
+        if each.attribute == OPTIMIZER_STEP_COUNT:
+            count, period = passes.backend.to_numpy(value), each.owner.gradient_accumulation_steps
+            ahead = period - (int(count) + 1) % period if period else 1
+            moved[key] = each, np.asarray(count + ahead, count.dtype)
+    return moved
 
 
 def _groups(weights: Mapping[str, Any], budget: int) -> Iterator[dict[str, Any]]:

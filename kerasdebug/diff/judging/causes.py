@@ -76,6 +76,8 @@ def explain(evidence: RowEvidence) -> Judgement:
         return Judgement("nonfinite" if measured.nonfinite else "precision", symptom, cause)
 
     next_step = known or "run it alone on both sides to see which is right"
+    if row.kind == "update":
+        next_step = "look at the optimizer, its schedule and the weight's constraint on both sides"
     if row.is_fed_nan():
         next_step = "the predictions or labels hold NaN or Inf, so find out why they do first"
     if measured.nonfinite:
@@ -169,8 +171,8 @@ def taken_by_one_side(
     if shortcut.name == "sparse":
         cause = (
             f"{taker} gives the optimizer a sparse gradient, with a row for each time that an id "
-            f"occurs, and {other} adds those rows up first; to make it dense, look the ids up in "
-            "`embeddings * 1`."
+            f"occurs, and {other} adds those rows up first; to make it dense, give the layer "
+            "embeddings_regularizer=keras.regularizers.L2(0.0)."
         )
         return Judgement(verdict, "treats repeated ids differently", cause)
     cause = (

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from kerasdebug.arrays import Array
 from kerasdebug.diff.judging.evidence import RowEvidence, storage_rounding
 from kerasdebug.diff.judging.limits import FORMATS, UNDERFLOWING_SHARE
 from kerasdebug.diff.judging.outcomes import Judgement, Outcome, RuleTable
 from kerasdebug.diff.judging.questions import Key, TensorPair
 from kerasdebug.diff.records import Verdict
+from kerasdebug.diff.rounding import rounded
 from kerasdebug.text import as_share
 
 
@@ -34,25 +36,59 @@ def slot_underflows(evidence: RowEvidence) -> Outcome | None:
     return None
 
 
+def setting_rounds_to_one(evidence: RowEvidence) -> Outcome | None:
+    """The weight stands still, and a decay rate such as Adam's beta_2 has become exactly 1."""
+    for key, pair in _in_16_bits(evidence, list(evidence.first)[:1]):
+        assert pair.variable is not None
+        dtype, share = pair.variable.dtype, _share_of_change(pair, pair.target == 0)
+        for name, value in evidence.row.settings().items():
+            is_one = value < 1 and rounded(np.array([value], np.float32), [dtype])[0] == 1
+            if is_one and share > evidence.limits.lost_change:
+                how = f"is lost in {dtype}, where {name}={value:g} rounds to 1"
+                return _lost(evidence, key, share, f"this update {how}", dtype)
+    return None
+
+
 def rounds_away(evidence: RowEvidence) -> Outcome | None:
     """Most of the change is too small beside the old value to move it."""
     for key, pair in _in_16_bits(evidence, list(evidence.first)):
         assert pair.variable is not None
-        dtype, sizes = pair.variable.dtype, np.nan_to_num(np.abs(pair.reference), posinf=0)
-        is_lost = (pair.target == 0) & (sizes <= storage_rounding(pair) + FORMATS[dtype].floor)
-        share = float(np.sum(sizes, where=is_lost) / sizes.sum()) if sizes.any() else 0.0
+        dtype = pair.variable.dtype
+        is_small = np.abs(pair.reference) <= storage_rounding(pair) + FORMATS[dtype].floor
+        share = _share_of_change(pair, (pair.target == 0) & is_small)
         if share > evidence.limits.lost_change:
-            is_first = evidence.row.kind == "update" and key == next(iter(evidence.first))
-            what = "this update" if is_first else f"the change of {evidence.row.describe(key)}"
-            cause = f"{as_share(share)} of {what} rounds away in {dtype}; use mixed_{dtype}."
-            first = evidence.first[key]
-            final = replace(
-                first.against_size(share, evidence.limits.lost_change), limit=first.limit
-            )
-            return Outcome(
-                Judgement("precision", f"rounds away in {dtype}", cause), key, first, final
-            )
+            what = _described(evidence, key)
+            return _lost(evidence, key, share, f"{what} rounds away in {dtype}", dtype)
     return None
+
+
+def stands_still(evidence: RowEvidence) -> Outcome | None:
+    """The change is large enough to be stored, but is made only in float32."""
+    for key, pair in _in_16_bits(evidence, list(evidence.first)):
+        assert pair.variable is not None
+        dtype, share = pair.variable.dtype, _share_of_change(pair, pair.target == 0)
+        if share > evidence.limits.lost_change and evidence.agrees_in_float32:
+            what = _described(evidence, key)
+            return _lost(evidence, key, share, f"{what} is lost in {dtype}", dtype)
+    return None
+
+
+def _share_of_change(pair: TensorPair, places: Array) -> float:
+    """Return the share of the reference's change, by size, that falls in these places."""
+    sizes = np.nan_to_num(np.abs(pair.reference), posinf=0)
+    return float(np.sum(sizes, where=places) / sizes.sum()) if sizes.any() else 0.0
+
+
+def _described(evidence: RowEvidence, key: Key) -> str:
+    is_weight = evidence.row.kind == "update" and key == next(iter(evidence.first))
+    return "this update" if is_weight else f"the change of {evidence.row.describe(key)}"
+
+
+def _lost(evidence: RowEvidence, key: Key, share: float, clause: str, dtype: str) -> Outcome:
+    first, cause = evidence.first[key], f"{as_share(share)} of {clause}; use mixed_{dtype}."
+    symptom = "is mostly lost" if evidence.row.kind == "update" else "barely changes"
+    final = replace(first.against_size(share, evidence.limits.lost_change), limit=first.limit)
+    return Outcome(Judgement("precision", symptom, cause), key, first, final)
 
 
 def _in_16_bits(evidence: RowEvidence, keys: list[Key]) -> list[tuple[Key, TensorPair]]:
@@ -63,4 +99,6 @@ def _in_16_bits(evidence: RowEvidence, keys: list[Key]) -> list[tuple[Key, Tenso
 
 
 # Tried before all other rules, whether or not the row passes its first look.
-LOST_CHANGES = RuleTable[RowEvidence]((slot_underflows, rounds_away))
+LOST_CHANGES = RuleTable[RowEvidence](
+    (slot_underflows, setting_rounds_to_one, rounds_away, stands_still)
+)

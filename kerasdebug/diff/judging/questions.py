@@ -232,6 +232,10 @@ class Row(ABC):
         """Return the size beside which a loss or a metric that is near zero is to be seen."""
         return 0.0
 
+    def settings(self) -> Mapping[str, float]:
+        """Return an optimizer's settings that are floats, by their names."""
+        return {}
+
     def shortcuts(self) -> Iterable[Shortcut]:
         """Return the shortcuts that a backend could take for it."""
         return ()
