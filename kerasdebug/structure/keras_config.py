@@ -23,14 +23,14 @@ from kerasdebug.structure.structure import Structure
 Entry = Mapping[str, Any]
 
 
-class Step(NamedTuple):
+class PathPart(NamedTuple):
     """A layer on the way down from the model: its name, and its group in a .keras file."""
 
     name: str
     group: str
 
 
-WeightFinder = Callable[[Sequence[Step]], Sequence[Shape]]
+WeightFinder = Callable[[Sequence[PathPart]], Sequence[Shape]]
 
 
 class _SavedTensor(NamedTuple):
@@ -82,7 +82,11 @@ class _Builder:
         return [Source(len(self._nodes) - len(shapes) + at) for at in range(len(shapes))]
 
     def add_graph(
-        self, model: Entry, given: Sequence[Source] | None, row: str | None, path: Sequence[Step]
+        self,
+        model: Entry,
+        given: Sequence[Source] | None,
+        row: str | None,
+        path: Sequence[PathPart],
     ) -> list[Source]:
         """Add the layers of a functional or Sequential model, and give its results."""
         require_within_limits(len(self._nodes), len(path))
@@ -106,7 +110,7 @@ class _Builder:
             call, name = calls[key], key[0]
             if call.entry["class_name"] != "InputLayer":
                 full_name = name if row is None else f"{row}/{name}"
-                below = (*path, Step(name, groups.get(name, "?")))
+                below = (*path, PathPart(name, groups.get(name, "?")))
                 sources = list(map(source_of, call.inputs))
                 results[key] = self.add_layer(call, sources, full_name, row, below)
         return list(map(source_of, outputs))
@@ -117,7 +121,7 @@ class _Builder:
         inputs: Sequence[Source],
         name: str,
         parent: str | None,
-        path: Sequence[Step],
+        path: Sequence[PathPart],
     ) -> Source:
         node = Node(
             self._names.claim(name), str(call.entry["class_name"]), tuple(inputs), parent=parent

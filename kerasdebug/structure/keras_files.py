@@ -17,7 +17,7 @@ import h5py
 
 from kerasdebug.errors import UsageError
 from kerasdebug.structure.encoding import MAX_TEXT_BYTES, decoded
-from kerasdebug.structure.keras_config import Step, WeightFinder, read_config
+from kerasdebug.structure.keras_config import PathPart, WeightFinder, read_config
 from kerasdebug.structure.nodes import Shape
 from kerasdebug.structure.refusals import WEIGHTS_ONLY
 from kerasdebug.structure.structure import Structure
@@ -78,7 +78,7 @@ def read_hdf5(path: Path) -> Structure:
 
         file.visititems(note)
 
-    def weights(path: Sequence[Step]) -> list[Shape]:
+    def weights(path: Sequence[PathPart]) -> list[Shape]:
         # Only the outermost layers have a group. The names in it lead on to their sublayers.
         group = f"model_weights/{path[0].name if path else ''}"
         return [
@@ -108,7 +108,7 @@ def _weights_by_group(source: Path | IO[bytes]) -> WeightFinder:
         if parts[0] != "optimizer" and "metrics" not in parts[0]:
             for end in range(len(parts)):
                 below[tuple(parts[:end])].append(shapes[name])
-    return lambda path: below.get(tuple(p for step in path for p in ("layers", step.group)), ())
+    return lambda path: below.get(tuple(p for part in path for p in ("layers", part.group)), ())
 
 
 def _datasets(file: Any) -> dict[str, Shape]:
