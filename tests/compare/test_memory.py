@@ -12,6 +12,8 @@ from keras import layers
 
 import kerasdebug as kd
 from kerasdebug.capture.backend import load_backend
+from kerasdebug.capture.step.losses import Regularizer
+from kerasdebug.capture.step.update import Update
 from kerasdebug.checker import memory
 from kerasdebug.targets.local import LocalTarget
 from tests.support import TRACED, BadGradient, Block, OverflowsInFloat16, chain, normal, only_on
@@ -96,13 +98,18 @@ def test_checks_and_logged_steps_leave_no_tensor_behind(tmp_path):
     assert 0 < alive[5] <= alive[2]
 
 
+def calls(subject, kind):
+    return any(isinstance(entry.operation, kind) for entry in subject.entries)
+
+
 def fits_only(monkeypatch, examples, only_backward=False):
     """Stand in for a device that is too small. Gives the sizes that were tried."""
     tried, run = [], LocalTarget.run
 
     def limited(self, subject, plan):
         size = next(iter(subject.inputs.values())).shape[0]
-        if self.setup.precision == "mixed_float16" and (plan.pull or not only_backward):
+        is_limited = (plan.pull or not only_backward) and not calls(subject, Update)
+        if self.setup.precision == "mixed_float16" and is_limited:
             tried.append(size)
             if size > examples:
                 raise RuntimeError(FULL)
@@ -158,6 +165,25 @@ def test_fit_keeps_the_size_that_fits_and_stores_the_note(monkeypatch, tmp_path)
     assert "first 32 examples of 128" in timeline.report(3).note
 
 
+@pytest.mark.parametrize(("kind", "what"), [(Update, "Updates"), (Regularizer, "Regularizers")])
+def test_rows_of_weights_that_do_not_fit_cost_no_other_row_its_check(monkeypatch, kind, what):
+    run = LocalTarget.run
+
+    def limited(self, subject, plan):
+        if calls(subject, kind):
+            raise RuntimeError(FULL)
+        return run(self, subject, plan)
+
+    monkeypatch.setattr(LocalTarget, "run", limited)
+    model = chain(X, layers.Dense(4, kernel_regularizer="l2"))
+    model.compile("sgd", "mse")
+    report = kd.compare(model, X, "mixed_float16", y=X[:, :4])
+    report.assert_ok(strict=True)
+    assert report.layers[0].shape == (512, 4)
+    assert "loss:mse" in [row.name for row in report.rows]
+    assert f"{what} were not compared: memory ran out." in report.not_compared
+
+
 def test_when_not_even_one_example_fits_the_error_says_so(monkeypatch):
     fits_only(monkeypatch, 0)
     with pytest.raises(kd.UsageError, match="Out of memory"):
@@ -204,7 +230,7 @@ def test_a_row_that_runs_alone_takes_its_own_weights_and_those_that_its_code_rea
     def counted(self, subject, plan):
         with mock.patch.object(backend, "place", autospec=True, side_effect=backend.place) as spy:
             trace = run(self, subject, plan)
-        placed.extend([spy.call_count] * subject.is_narrowed)
+        placed.extend([spy.call_count] * (subject.is_narrowed and calls(subject, layers.Layer)))
         return trace
 
     monkeypatch.setattr(LocalTarget, "run", counted)

@@ -26,7 +26,7 @@ from kerasdebug.diff.judging.limits import Limits
 from kerasdebug.diff.judging.outcomes import Outcome
 from kerasdebug.diff.judging.questions import RerunFailed
 from kerasdebug.diff.measure import largest_finite
-from kerasdebug.errors import UsageError
+from kerasdebug.errors import UsageError, is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class StepRunner:
         if self._dry_step is None:
             with self._leaving_out("The loss", is_fatal=self._step.is_the_users):
                 losses += self._losses.output_losses(passes, self._step.batch, self._objective)
-            with self._leaving_out("Regularizers"):
+            with self._leaving_out("Regularizers"), self._if_memory_allows("Regularizers"):
                 chosen = {name: x for name, x in named.items() if id(x) in self._names}
                 penalties, self._penalties = self._losses.regularizers(
                     passes, chosen, self._objective
@@ -129,7 +129,7 @@ class StepRunner:
             self.not_compared.append("Updates were not compared: the loss gave no usable gradient.")
         for updater in self._updaters if gradients else ():
             assert gradients is not None
-            with self._leaving_out("Updates"):
+            with self._leaving_out("Updates"), self._if_memory_allows("Updates"):
                 self.rows += updater.check(
                     passes, gradients, self._step.state, self._names, self._limits
                 )
@@ -180,3 +180,13 @@ class StepRunner:
                     f"The loss of {self._model.name!r} doesn't take these labels ({error})."
                 ) from error.__cause__
             self.not_compared.append(f"{what} could not be run on the reference ({error}).")
+
+    @contextlib.contextmanager
+    def _if_memory_allows(self, what: str) -> Iterator[None]:
+        """For rows whose size is that of the weights, so that a smaller batch wouldn't help."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.not_compared.append(f"{what} were not compared: memory ran out.")
