@@ -117,7 +117,7 @@ class DeviceChecker:
             if settings.uses_default_sides and self.is_the_reference:
                 target = SideSpec(replace(target.setup, precision="mixed_float16"))
                 self.checks_float16_instead = True
-            self._checker = Checker(backend, subject, (reference, target), settings.options, True)
+            self._checker = Checker(backend, (reference, target), settings.options, True)
         try:
             return self._checker.check(subject, objective, self._training, self._step(batch, state))
         except ReferenceFailed as error:
@@ -135,7 +135,7 @@ class DeviceChecker:
     def close(self) -> None:
         """Release what the two sides hold, such as another backend's process."""
         if self._checker:
-            self._checker.sides.close()
+            self._checker.close()
 
 
 class TargetChecker:

@@ -21,7 +21,7 @@ from kerasdebug.checker.memory import Memory
 from kerasdebug.checker.options import Options
 from kerasdebug.checker.outputs import model_outputs, why_outputs_are_unchecked
 from kerasdebug.checker.passes import Passes
-from kerasdebug.checker.sides import SideSpec, open_sides, run_reference, running_on
+from kerasdebug.checker.sides import Sides, SideSpec, open_sides, run_reference, running_on
 from kerasdebug.checker.step.results import JudgedRow
 from kerasdebug.checker.step.runner import Step, StepRunner
 from kerasdebug.diff.judging import harm
@@ -41,7 +41,6 @@ class Checker:
 
     Args:
         backend: The running backend.
-        subject: The first subject that will be checked.
         places: The reference and the target.
         options: The user's.
         shares_weights: Whether a second model takes the subject's weights for its own.
@@ -50,22 +49,36 @@ class Checker:
     def __init__(
         self,
         backend: Backend,
-        subject: Subject,
         places: tuple[SideSpec, SideSpec],
         options: Options,
         shares_weights: bool = False,
     ) -> None:
-        self.sides = open_sides(backend, subject, places, options.keep_float32, shares_weights)
-        self._backend = backend
+        self._sides: Sides | None = None
+        self._backend, self._places, self._shares_weights = backend, places, shares_weights
         self._options = options
         self._limits = Limits.with_tolerance(options.tolerance)
         self._outputs = OutputJudge(self._limits)
         self._backward = BackwardRunner(self._limits)
         self._bisection = Bisection()
-        self._has_two_models = places[1].model_or(subject.model) is not subject.model
         self._step: StepRunner | None = None
         self._is_first = True
         self._lines: dict[str, RowLine] = {}
+
+    @property
+    def sides(self) -> Sides:
+        """Both sides, which the first check opens."""
+        assert self._sides is not None
+        return self._sides
+
+    @property
+    def target_name(self) -> str:
+        """The target in words, for an error that may come before it is open."""
+        return str(self._sides.target.side) if self._sides else "the target"
+
+    def close(self) -> None:
+        """Release what the two sides hold, such as another backend's process."""
+        if self._sides:
+            self._sides.close()
 
     def check(
         self, subject: Subject, objective: Objective | None, training: bool, step: Step | str
@@ -75,13 +88,18 @@ class Checker:
         `step` is the training step whose other parts are checked as well, or the reason that there
         is none.
         """
-        step = coverage.SECOND_MODEL if self._has_two_models else step
+        if self._places[1].model_or(subject.model) is not subject.model:
+            step = coverage.SECOND_MODEL
         runner = None
         if isinstance(step, Step):
             runner = self._step = self._step or StepRunner(
                 self._backend, subject.model, self._limits
             )
             subject = replace(subject, step_operations=runner.prepare(step, objective))
+        # Opened only now, so that a worker gets the model, the loss and the optimizer in one piece.
+        self._sides = self._sides or open_sides(
+            self._backend, subject, self._places, self._options.keep_float32, self._shares_weights
+        )
         with interceptions(self._backend):
             memory = Memory(self._backend, self._options.max_memory)
             plain = memory.keep(run_reference(self.sides.reference, subject))

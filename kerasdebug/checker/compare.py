@@ -103,7 +103,7 @@ def compare(
 
     subject = subject_of(whole)
     _require_examples(subject)
-    checker = Checker(backend, subject, places, options)
+    checker = Checker(backend, places, options)
 
     def check(batch: Any) -> Report:
         part = subject if batch is whole else subject_of(batch)
@@ -119,10 +119,10 @@ def compare(
     except Exception as error:
         if not ends_the_check(error):
             raise
-        side = checker.sides.target.side
-        raise UsageError(f"The check on {side} could not be finished ({brief(error)}).") from error
+        message = f"The check on {checker.target_name} could not be finished ({brief(error)})."
+        raise UsageError(message) from error
     finally:
-        checker.sides.close()
+        checker.close()
     if report.note:
         warnings.warn(report.note, KerasDebugWarning, stacklevel=2)
     return report

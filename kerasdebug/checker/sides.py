@@ -108,11 +108,11 @@ def open_sides(
     with contextlib.ExitStack() as undo:
         first_side: Target = local
         if reference.setup.engine:
-            first_side = _elsewhere(backend, model, reference.setup, probe)
+            first_side = _elsewhere(backend, subject, reference.setup, probe)
             undo.callback(first_side.close)
         second_side: Target = (place := LocalTarget(backend, other, target.setup))
         if target.setup.engine:
-            second_side = _elsewhere(backend, model, target.setup, probe)
+            second_side = _elsewhere(backend, subject, target.setup, probe)
             undo.callback(second_side.close)
         elif other is not model:
             second_side = SecondModel(backend, other, place, local, shares_weights)
@@ -132,15 +132,15 @@ def open_sides(
     return Sides(first_side, second_side, probe, any(word.endswith("float16") for word in words))
 
 
-def _elsewhere(backend: Backend, model: Any, setup: Setup, probe: LocalTarget) -> Target:
+def _elsewhere(backend: Backend, subject: Subject, setup: Setup, probe: LocalTarget) -> Target:
     """A side outside the running backend. `probe` shows it the model's rows."""
     if setup.engine in BACKENDS:
         from kerasdebug.targets.worker.target import WorkerTarget
 
-        return WorkerTarget(backend, model, setup, probe)
+        return WorkerTarget(backend, subject, setup, probe)
     from kerasdebug.targets.runtimes.target import RuntimeTarget
 
-    return RuntimeTarget(backend, model, setup.engine, probe)
+    return RuntimeTarget(backend, subject.model, setup.engine, probe)
 
 
 class ReferenceFailed(UsageError):

@@ -331,7 +331,7 @@ def test_the_model_is_sent_once_and_so_is_each_array(tmp_path, monkeypatch):
     checks = len(kd.read(tmp_path)[0].steps)
     assert len(passes) >= 4 * checks
     assert shapes.count((6, 7)) == 1
-    assert shapes.count((7, 2)) == checks
+    assert shapes.count((7, 2)) == 2 * checks  # The kernel, and the gradient for its update.
     # The frozen layer's output and its gradient, each as that layer's and the next one's.
     assert shapes.count((2, 7)) <= 3 * checks
     held = sum(len(request.arrays) - len(request.stale) for request in passes)

@@ -72,11 +72,11 @@ class WorkerClient:
     def is_lost(self) -> bool:
         return self._process.is_stopped
 
-    def describe(self, model: Any, setup: Setup) -> SideDescription:
+    def describe(self, subject: Subject, setup: Setup) -> SideDescription:
         """Return how the worker would run the model with this setup."""
         self._restart_if_lost()
-        if id(model) not in self._known:
-            self._load([model])
+        if id(subject.model) not in self._known:
+            self._load_subject(subject)
         description: SideDescription = self._process.ask(
             "describe", self._pack(self._portable_setup(setup))
         )
@@ -88,12 +88,7 @@ class WorkerClient:
         is_new = not subject.is_narrowed and self._subject() is not subject
         if is_new or id(subject.model) not in self._known:
             # The model is packed at every check, since a callback may have changed it.
-            roots = [subject.model, *(entry.operation for entry in subject.entries)]
-            try:
-                self._load([*roots, *(subject.step_operations or ())])
-            except UsageError:
-                # A loss or an optimizer that can't be sent will fail its own pass, and no other.
-                self._load(roots)
+            self._load_subject(subject)
             self._array_cache.begin_check()
             self._subject = weakref.ref(subject)
         job = self._pack(self._job(setup, subject, plan))
@@ -111,6 +106,14 @@ class WorkerClient:
     def _restart_if_lost(self) -> None:
         if self.is_lost:
             self._start()
+
+    def _load_subject(self, subject: Subject) -> None:
+        roots = [subject.model, *(entry.operation for entry in subject.entries)]
+        try:
+            self._load([*roots, *(subject.step_operations or ())])
+        except UsageError:
+            # A loss or an optimizer that can't be sent will fail its own pass, and no other.
+            self._load(roots)
 
     def _load(self, roots: list[Any]) -> None:
         packed = pack(self._backend, list({id(root): root for root in roots}.values()), {})

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from dataclasses import dataclass, replace
-from typing import Any
 
 import keras
 
@@ -33,15 +32,17 @@ class WorkerTarget(Target):
 
     Args:
         backend: The running backend.
-        model: The model.
+        subject: The first subject that it will run.
         setup: How it runs on `setup.engine`.
         local_target: The same model in this process.
     """
 
     def __init__(
-        self, backend: Backend, model: Any, setup: Setup, local_target: LocalTarget
+        self, backend: Backend, subject: Subject, setup: Setup, local_target: LocalTarget
     ) -> None:
-        self._model = model
+        self._model = subject.model
+        # Its tensors would otherwise be held for as long as this target lives.
+        self._first_subject = replace(subject, inputs={}, weights={})
         self._setup = setup
         self._local_target = local_target
         self._description: SideDescription | None = None
@@ -115,5 +116,5 @@ class WorkerTarget(Target):
 
     def _describe(self) -> SideDescription:
         if self._description is None:
-            self._description = self._client.describe(self._model, self._setup)
+            self._description = self._client.describe(self._first_subject, self._setup)
         return self._description
