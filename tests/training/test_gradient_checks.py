@@ -51,7 +51,8 @@ def test_the_output_gradient_is_the_real_loss_at_the_real_scale(tmp_path, flows)
     weights = np.float32(np.arange(16) / 8)
     first_report(model, tmp_path, sample_weight=weights).assert_ok(strict=True)
     expected = 64 * 2 * ((X @ first + bias) @ last - Y) * weights[:, None] / Y.size
-    (start,) = flows[0].start.values()
+    of_the_model = next(x for x in flows if any(slot.row == "last" for slot in x.gradients))
+    (start,) = of_the_model.start.values()
     np.testing.assert_allclose(start, expected, rtol=1e-4, atol=1e-5)
 
 
@@ -70,7 +71,7 @@ def test_a_custom_step_gives_its_own_loss(tmp_path, flows):
 
 @pytest.mark.parametrize(
     ("scale", "loss_weight", "found"),
-    [(None, 1e-9, ["last"]), (2.0**15, 1e-7, []), (2.0**30, 1.0, [])],
+    [(None, 1e-9, ["last", "loss:mse"]), (2.0**15, 1e-7, []), (2.0**30, 1.0, [])],
     ids=["unscaled gradients vanish", "scaling saves them", "an overflow that scaling skips"],
 )
 def test_the_loss_scale_decides(tmp_path, scale, loss_weight, found):

@@ -34,7 +34,9 @@ def test_a_step_whose_batch_cannot_be_taken_stores_no_check(tmp_path, monkeypatc
     with pytest.warns(kd.KerasDebugWarning, match="Step 1 could not be checked"):
         model.fit(x, x[:, :2], batch_size=10, verbose=0, callbacks=callbacks)
     assert kd.read(tmp_path)[0].steps == [0, 2, 3]
-    assert "over 3 checks. 1 check failed." in capsys.readouterr().out
+    closing_line = capsys.readouterr().out.splitlines()[-1]
+    assert "over 3 checks" in closing_line
+    assert "1 check failed." in closing_line
 
 
 @only_on("tensorflow")
