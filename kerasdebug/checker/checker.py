@@ -65,14 +65,8 @@ class Checker:
         self._lines: dict[str, RowLine] = {}
 
     @property
-    def sides(self) -> Sides:
-        """Both sides, which the first check opens."""
-        assert self._sides is not None
-        return self._sides
-
-    @property
     def target_name(self) -> str:
-        """The target in words, for an error that may come before it is open."""
+        """The target's name for an error message. It is not known until the first check starts."""
         return str(self._sides.target.side) if self._sides else "the target"
 
     def close(self) -> None:
@@ -97,13 +91,13 @@ class Checker:
             )
             subject = replace(subject, step_operations=runner.prepare(step, objective))
         # Opened only now, so that a worker gets the model, the loss and the optimizer in one piece.
-        self._sides = self._sides or open_sides(
+        sides = self._sides = self._sides or open_sides(
             self._backend, subject, self._places, self._options.keep_float32, self._shares_weights
         )
         with interceptions(self._backend):
             memory = Memory(self._backend, self._options.max_memory)
-            plain = memory.keep(run_reference(self.sides.reference, subject))
-            passes = Passes(self._backend, subject, self.sides, plain, memory)
+            plain = memory.keep(run_reference(sides.reference, subject))
+            passes = Passes(self._backend, subject, sides, plain, memory)
             with running_on(passes.target, subject):
                 _ = passes.own
             if self._is_first:
@@ -112,7 +106,7 @@ class Checker:
             report = self._report(passes, objective, runner)
         no_step = step if isinstance(step, str) else None
         left_out = coverage.left_out(
-            self._backend, subject.model, self.sides, training, objective is not None, no_step
+            self._backend, subject.model, sides, training, objective is not None, no_step
         )
         return replace(report, not_compared=[*left_out, *(runner.not_compared if runner else ())])
 
@@ -200,7 +194,7 @@ class Checker:
     ) -> Report:
         calls = passes.expected.calls
         if list(self._lines) != list(calls):
-            run = functools.partial(self.sides.probe.run, passes.subject)
+            run = functools.partial(passes.probe.run, passes.subject)
             self._lines = lines_of(untangled(self._backend, run, passes.plain))
         rows, slots = [], {}
         backward = {name: result.metrics for name, result in gradients.items()}

@@ -106,7 +106,7 @@ class StepRunner:
         if self._dry_step is None:
             with self._leaving_out("The loss", is_fatal=self._step.is_the_users):
                 losses += self._losses.output_losses(passes, self._step.batch, self._objective)
-            with self._leaving_out("Regularizers"), self._if_memory_allows("Regularizers"):
+            with self._leaving_out("Regularizers", shrinks_with_batch=False):
                 chosen = {name: x for name, x in named.items() if id(x) in self._names}
                 penalties, self._penalties = self._losses.regularizers(
                     passes, chosen, self._objective
@@ -129,7 +129,7 @@ class StepRunner:
             self.not_compared.append("Updates were not compared: the loss gave no usable gradient.")
         for updater in self._updaters if gradients else ():
             assert gradients is not None
-            with self._leaving_out("Updates"), self._if_memory_allows("Updates"):
+            with self._leaving_out("Updates", shrinks_with_batch=False):
                 self.rows += updater.check(
                     passes, gradients, self._step.state, self._names, self._limits
                 )
@@ -171,7 +171,17 @@ class StepRunner:
         return self._updates[optimizer]
 
     @contextlib.contextmanager
-    def _leaving_out(self, what: str, is_fatal: bool = False) -> Iterator[None]:
+    def _leaving_out(
+        self, what: str, is_fatal: bool = False, shrinks_with_batch: bool = True
+    ) -> Iterator[None]:
+        """If this part of the step can't be run, say so in `not_compared` and go on.
+
+        Args:
+            what: The part's name, which opens that sentence.
+            is_fatal: Whether a failure means that the user's labels are wrong, which is an error.
+            shrinks_with_batch: Whether fewer examples need less memory. If so, running out of
+                memory is passed on, and the whole check is tried again on a smaller batch.
+        """
         try:
             yield
         except RerunFailed as error:
@@ -180,13 +190,7 @@ class StepRunner:
                     f"The loss of {self._model.name!r} doesn't take these labels ({error})."
                 ) from error.__cause__
             self.not_compared.append(f"{what} could not be run on the reference ({error}).")
-
-    @contextlib.contextmanager
-    def _if_memory_allows(self, what: str) -> Iterator[None]:
-        """For rows whose size is that of the weights, so that a smaller batch wouldn't help."""
-        try:
-            yield
         except Exception as error:
-            if not is_out_of_memory(error):
+            if shrinks_with_batch or not is_out_of_memory(error):
                 raise
             self.not_compared.append(f"{what} were not compared: memory ran out.")

@@ -40,8 +40,7 @@ class WorkerTarget(Target):
     def __init__(
         self, backend: Backend, subject: Subject, setup: Setup, local_target: LocalTarget
     ) -> None:
-        self._model = subject.model
-        # Its tensors would otherwise be held for as long as this target lives.
+        # Kept without its tensors, which would take memory for as long as this target lives.
         self._first_subject = replace(subject, inputs={}, weights={})
         self._setup = setup
         self._local_target = local_target
@@ -88,7 +87,7 @@ class WorkerTarget(Target):
         return _WorkerTrace(calls, result.values, result.setup_error)
 
     def variable_dtypes(self) -> dict[int, str]:
-        layers = layers_of(self._model)
+        layers = layers_of(self._first_subject.model)
         return variable_dtypes(layers, self._setup.policies(layers))
 
     def in_float32(self) -> "WorkerTarget":
@@ -112,7 +111,7 @@ class WorkerTarget(Target):
         self._client.leave(self)
 
     def _policies(self) -> set[str]:
-        return set(self._setup.policies(layers_of(self._model)).values())
+        return set(self._setup.policies(layers_of(self._first_subject.model)).values())
 
     def _describe(self) -> SideDescription:
         if self._description is None:
