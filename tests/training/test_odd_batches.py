@@ -35,8 +35,8 @@ def test_a_step_whose_batch_cannot_be_taken_stores_no_check(tmp_path, monkeypatc
         model.fit(x, x[:, :2], batch_size=10, verbose=0, callbacks=callbacks)
     assert kd.read(tmp_path)[0].steps == [0, 2, 3]
     closing_line = capsys.readouterr().out.splitlines()[-1]
-    assert "over 3 checks" in closing_line
-    assert "1 check failed." in closing_line
+    assert "over 3 checks, nor in 1 loss term or 2 updates." in closing_line
+    assert closing_line.endswith(". 1 check failed.")
 
 
 @only_on("tensorflow")
