@@ -17,6 +17,8 @@ from kerasdebug.capture.wiring import untangled
 from kerasdebug.checker import coverage, masked_steps
 from kerasdebug.checker.backward.runner import BackwardRunner
 from kerasdebug.checker.bisection import Bisection
+from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.follow_up import FollowUp
 from kerasdebug.checker.group_rows import GroupRow, SharedSensitivity, is_group
 from kerasdebug.checker.layer_rows import LayerRow
 from kerasdebug.checker.memory import Memory
@@ -71,6 +73,7 @@ class Checker:
         self._outputs = OutputJudge(self._limits)
         self._backward = BackwardRunner(self._limits)
         self._bisection = Bisection()
+        self._follow_up = FollowUp(self._limits) if options.studies_faults else None
         self._step: StepRunner | None = None
         self._is_first = True
         self._lines: dict[str, RowLine] = {}
@@ -231,7 +234,7 @@ class Checker:
         if list(self._lines) != list(calls):
             run = functools.partial(passes.probe.run, passes.subject)
             self._lines = lines_of(untangled(self._backend, run, passes.plain))
-        rows, slots = [], {}
+        rows, slots, faults = [], {}, {}
         backward = {name: result.metrics for name, result in gradients.items()}
         has_root = ROOT in calls and _root_is_a_row(calls, outcomes, backward.get(ROOT))
         numbered = [name for name in calls if name != ROOT or has_root]
@@ -241,20 +244,24 @@ class Checker:
                 row = _row(passes, index, name, slot, forward[name], self._lines[name])
                 rows.append(replace(row, backward=backward.get(name)))
                 slots[index] = (name, slot)
+                faults[index] = Fault.of(passes, name, outcomes[name], gradients.get(name))
 
-        others = dict(enumerate(step_rows, len(numbered)))
+        faults |= {index: row.fault for index, row in enumerate(step_rows, len(numbered))}
+        others = {at: replace(row, fault=None) for at, row in enumerate(step_rows, len(numbered))}
+        pairs = {name: result.pair for name, result in gradients.items()}
 
         def values(index: int) -> LayerValues | None:
             if index not in slots:
                 return others[index].values() if index in others else None
-            found, result = _values(passes, *slots[index]), gradients.get(slots[index][0])
-            if found is None or result is None or result.pair is None:
+            found, pair = _values(passes, *slots[index]), pairs.get(slots[index][0])
+            if found is None or pair is None:
                 return found
-            return replace(found, gradients=(result.pair.reference, result.pair.target))
+            return replace(found, gradients=(pair.reference, pair.target))
 
         sides = passes.reference.side, passes.target.side
         records = [each.as_record(index) for index, each in others.items()]
-        return Report(rows, *sides, output, values, step_rows=records)
+        report = Report(rows, *sides, output, values, step_rows=records)
+        return self._follow_up.completed(report, faults) if self._follow_up else report
 
 
 def _carried_feeds(passes: Passes, outcomes: Mapping[str, Outcome]) -> dict[Slot, Tensor]:

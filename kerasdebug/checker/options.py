@@ -54,13 +54,18 @@ class LayerFilter:
 
 @dataclass(frozen=True)
 class Options:
-    """The parsed arguments. `compare` describes each one."""
+    """The parsed arguments. `compare` describes each one, but for the last.
+
+    Attributes:
+        studies_faults: Whether to look for each fault's line of code, and for the wrong side.
+    """
 
     layers: LayerFilter | None
     keep_float32: LayerFilter | None
     tolerance: float
     gradients: bool | None = None  # None follows the training mode.
     max_memory: int | None = None
+    studies_faults: bool = True
 
     @staticmethod
     def parse(

@@ -12,6 +12,7 @@ from kerasdebug.arrays import Array
 Verdict = Literal["ok", "nonfinite", "precision", "wrong", "unchecked"]
 Phase = Literal["forward", "backward"]
 Part = Literal["layer", "loss", "metric", "update", "state"]
+SideName = Literal["reference", "target"]
 
 FAULTS: frozenset[Verdict] = frozenset({"nonfinite", "precision", "wrong"})
 GRADIENT_ARRAYS = ("reference_gradient", "target_gradient")
@@ -103,6 +104,11 @@ class LayerDiff:
         inputs: The names of the rows that feed it.
         part: "layer", a "loss" term, a "metric", a weight's "update" with its optimizer slots, or
             the "state" in a variable that a layer writes.
+        source: For a fault, its place in the code, as in "model.py:42". This is the first line
+            whose own error is too large or, where that can't be told, the layer's `call`.
+        source_code: The text of that line.
+        wrong_side: For a fault, the side that float64 or finite differences show to be wrong. None
+            if both are defensible, or if it could not be told.
     """
 
     index: int
@@ -116,6 +122,9 @@ class LayerDiff:
     line: str = ""
     inputs: tuple[str, ...] = ()
     part: Part = "layer"
+    source: str | None = None
+    source_code: str = ""
+    wrong_side: SideName | None = None
 
     @property
     def phase(self) -> Phase:

@@ -16,6 +16,7 @@ from kerasdebug.capture.step.losses import BatchMetrics, Compiled, OutputLoss, O
 from kerasdebug.capture.subject import attributes_restored, is_keras_code, layers_of, stateless
 from kerasdebug.checker.backward.flow import Flow
 from kerasdebug.checker.backward.runner import BackwardRunner
+from kerasdebug.checker.faults.fault import Fault
 from kerasdebug.checker.passes import Passes, as_rerun
 from kerasdebug.checker.step.names import unique
 from kerasdebug.checker.step.passes import (
@@ -188,7 +189,13 @@ class LossChecker:
         from_one = replace(objective, loss_gradient=_ones, reaches_inputs=True)
         row_of = functools.partial(LossGradients, by_name)
         gradients, flow = self._backward[kind].check(step, outcomes, from_one, None, row_of)
-        return [replace(each, gradient=gradients.get(each.call_name)) for each in rows], flow
+
+        def with_gradient(row: JudgedRow) -> JudgedRow:
+            found = gradients.get(row.call_name)
+            fault = Fault.of(step, row.call_name, row.outcome, found)
+            return replace(row, gradient=found and replace(found, evidence=None), fault=fault)
+
+        return [*map(with_gradient, rows)], flow
 
 
 def _prediction(passes: Passes, slot: Slot, as_logits: bool) -> Operand:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kerasdebug.checker.faults.fault import Fault
 from kerasdebug.checker.passes import as_rerun
 from kerasdebug.checker.step.passes import StepPasses
 from kerasdebug.checker.step.rows import BothSides, RowSpec, SharedCall, StepRow
@@ -24,7 +25,7 @@ PARTS: Mapping[str, Part] = {
 
 @dataclass(frozen=True)
 class JudgedRow:
-    """A row of a step, once it is judged. It holds on to no pass.
+    """A row of a step, once it is judged. Unless it is at fault, it holds on to no pass.
 
     Attributes:
         record: As a report shows it, but for its index and its gradient.
@@ -32,6 +33,7 @@ class JudgedRow:
         call_name: The call that computed it.
         shown: The tensor at fault, or else its first. None if it has no values.
         gradient: For a loss, the result for its gradient.
+        fault: What is needed to run it again, if it is at fault.
     """
 
     record: LayerDiff
@@ -39,6 +41,7 @@ class JudgedRow:
     call_name: str
     shown: BothSides | None
     gradient: GradientResult | None = None
+    fault: Fault | None = None
 
     @staticmethod
     def of(row: StepRow, outcome: Outcome) -> "JudgedRow":
@@ -56,7 +59,8 @@ class JudgedRow:
             dtype=shown.dtypes[1] if shown else "",
             part=PARTS[row.kind],
         )
-        return JudgedRow(record, outcome, row.call_name, shown)
+        fault = Fault.of(row.passes, row.call_name, outcome, None)
+        return JudgedRow(record, outcome, row.call_name, shown, fault=fault)
 
     def as_record(self, index: int) -> LayerDiff:
         """Return it as a report shows it."""

@@ -192,6 +192,11 @@ class StepRow(Row):
                 )
         self.is_random = call.whole.is_random
 
+    @property
+    def passes(self) -> Passes:
+        """Those that ran it."""
+        return self._passes
+
     def layer_verdict(self) -> Verdict | None:
         return self._layer.verdict if self._layer else None
 

@@ -129,11 +129,13 @@ class GradientResult:
         metrics: What a report shows.
         rule: The name of the excuse or doubt that decided, if one did.
         pair: At a fault, both sides' values of the worst gradient.
+        evidence: At a fault, all that was measured. It holds on to the passes of its check.
     """
 
     metrics: Metrics
     rule: str = ""
     pair: TensorPair | None = None
+    evidence: GradientEvidence | None = None
 
 
 class GradientJudge:
@@ -172,11 +174,11 @@ class GradientJudge:
                         self._flipping.add(name)
                         continue  # The target runs again, for all such rows at once.
                     outcome = self._judge(name, evidence[name])
-                look = evidence.pop(name).look  # Dropping the evidence frees the row's reruns.
-                metrics = outcome.metrics(math.nan, look.pair)
+                found = evidence.pop(name)  # Dropping the evidence frees the row's reruns.
+                metrics = outcome.metrics(math.nan, found.look.pair)
                 metrics = replace(metrics, channel_ratio=math.nan, element_ratio=math.nan)
-                pair = look.pair(outcome.key) if outcome.verdict in FAULTS else None
-                results[name] = GradientResult(metrics, outcome.rule, pair)
+                at_fault = (found.look.pair(outcome.key), found) if outcome.is_fault else ()
+                results[name] = GradientResult(metrics, outcome.rule, *at_fault)
         return results
 
     def _judge(self, name: str, evidence: GradientEvidence) -> Outcome:

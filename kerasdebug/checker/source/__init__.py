@@ -1,0 +1,1 @@
+"""Finds the line of code at which a faulty row goes wrong."""
