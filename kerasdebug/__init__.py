@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kerasdebug.callbacks.diff import DiffCallback
     from kerasdebug.callbacks.summary import SummaryCallback
     from kerasdebug.checker.compare import compare
+    from kerasdebug.curing.cure import cure
     from kerasdebug.describing.describe import describe
     from kerasdebug.diagnosing.diagnose import diagnose
     from kerasdebug.diff.records import LayerDiff
@@ -41,6 +42,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "compare",
+    "cure",
     "describe",
     "diagnose",
     "findings",
@@ -60,6 +62,7 @@ _MODULES = {
     "Structure": "structure.structure",
     "Timeline": "events.timeline",
     "compare": "checker.compare",
+    "cure": "curing.cure",
     "describe": "describing.describe",
     "diagnose": "diagnosing.diagnose",
     "findings": "events.findings",

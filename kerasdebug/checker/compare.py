@@ -18,6 +18,7 @@ from kerasdebug.checker.step.runner import Step
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.other_libraries import other_library_of, require_keras_model
+from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.request import Request, eager_defaults
 
 
@@ -61,7 +62,8 @@ def compare(
         gradients: Whether to compare each layer's gradients too, from the loss or, without `y`,
             from a seeded gradient. The default follows `training`. LiteRT and ONNX have neither.
         tolerance: Multiplies every limit.
-        keep_float32: Like `layers`: the layers that run in float32 whatever the precision.
+        keep_float32: Like `layers`: the layers that run in float32 whatever the precision, and
+            that `litert:int8` leaves unquantized. `kerasdebug.cure` finds them.
         max_memory: The bytes of tensors that the check holds in memory. The rest goes to a
             temporary file. The default is a quarter of the machine's memory.
 
@@ -73,9 +75,31 @@ def compare(
         UsageError: An argument is wrong, or the target can't really run.
     """
     require_keras_model(model, "compare")
-    backend = load_backend()
     options = Options.parse(layers, keep_float32, tolerance, gradients, max_memory)
     first, second = Request.parse(reference, "reference"), Request.parse(target, "target")
+    if gradients and not second.can_train:
+        name = other_library_of(target) and f"A {other_library_of(target)} target"
+        raise UsageError(f"{name or f'target={target!s}'} has no gradients. Leave gradients= out.")
+    report, _ = check_once(model, x, (first, second), options, y, sample_weight, training)
+    if report.note:
+        warnings.warn(report.note, KerasDebugWarning, stacklevel=2)
+    return report
+
+
+def check_once(
+    model: Any,
+    x: Any,
+    requests: tuple[Request, Request],
+    options: Options,
+    y: Any = None,
+    sample_weight: Any = None,
+    training: bool = False,
+) -> tuple[Report, Target]:
+    """Return the report for `compare`'s parsed arguments, and the target, which is closed.
+
+    `requests` has the reference's first, then the target's.
+    """
+    backend, (first, second) = load_backend(), requests
     places = places_of(backend, first, second, eager_defaults(backend), model)
     if y is not None:
         _require_training(second)
@@ -85,9 +109,6 @@ def compare(
     for each in (model, places[1].model):
         if each is not None:
             build_for_input(backend, each, x)
-    if gradients and not second.can_train:
-        name = other_library_of(target) and f"A {other_library_of(target)} target"
-        raise UsageError(f"{name or f'target={target!s}'} has no gradients. Leave gradients= out.")
     training, gradients = options.modes(training or y is not None, second.can_train)
     whole = whole_batch(model, x, y, sample_weight)
     subject = subject_of(backend, model, whole, y is not None, training)
@@ -104,10 +125,7 @@ def compare(
         return checker.check(part, objective, training, Step(batch, is_the_users=True))
 
     with checker.used_once():
-        report = OutOfMemoryRetry().check(check, whole)
-    if report.note:
-        warnings.warn(report.note, KerasDebugWarning, stacklevel=2)
-    return report
+        return OutOfMemoryRetry().check(check, whole), checker.target
 
 
 def _require_training(target: Request) -> None:

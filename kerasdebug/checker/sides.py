@@ -9,7 +9,7 @@ from typing import Any
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import ROOT, Call, Plan, Trace
 from kerasdebug.capture.entries import unfit_inputs
-from kerasdebug.capture.subject import Subject, layers_of
+from kerasdebug.capture.subject import Subject, layers_of, members_of
 from kerasdebug.checker.options import LayerFilter
 from kerasdebug.checker.products import ProductFinder
 from kerasdebug.diff.judging.questions import SelfCheck
@@ -118,7 +118,7 @@ def open_sides(
     home = PLAIN if reference.setup.engine else reference.setup
     if keep_float32:
         first = LocalTarget(backend, model, home).in_eager()
-        kept = _kept_layers(run_reference(first, subject).calls, keep_float32, model)
+        kept = kept_layers(run_reference(first, subject).calls, keep_float32, model)
         reference, target = (replace(p, setup=replace(p.setup, kept=kept)) for p in places)
     has_worker = any(p.setup.engine in BACKENDS or p.self_check == "reloaded" for p in places)
     if has_worker or reference.recorded:
@@ -154,7 +154,7 @@ def open_sides(
             if has_worker
             else reference.is_same_as(target, model)
         ):
-            raise UsageError(
+            raise SameSides(
                 f"The target and the reference are both {first_side.side}, so there is nothing to "
                 "compare. Choose another device, execution or precision, such as "
                 "target='mixed_float16'."
@@ -199,7 +199,11 @@ def _elsewhere(backend: Backend, subject: Subject, setup: Setup, probe: LocalTar
 
     # What is exported on a GPU may hold cuDNN's operations, which no runtime has.
     on_cpu = probe if probe.is_on_cpu else LocalTarget(backend, subject.model, PLAIN)
-    return RuntimeTarget(backend, subject.model, setup.engine, on_cpu)
+    return RuntimeTarget(backend, subject.model, setup.engine, on_cpu, setup.kept)
+
+
+class SameSides(UsageError):
+    """The target would run the model just as the reference does."""
 
 
 class ReferenceFailed(UsageError):
@@ -244,12 +248,14 @@ def _is_the_models(error: Exception, side: Target, subject: Subject) -> bool:
     return False
 
 
-def _kept_layers(calls: Mapping[str, Call], keep: LayerFilter, model: Any) -> frozenset[int]:
+def kept_layers(calls: Mapping[str, Call], keep: LayerFilter, model: Any) -> frozenset[int]:
+    """Return the `id` of each layer and plain operation that `keep` leaves in float32."""
     keep.require_matches(calls, model.name)
     kept = set()
     for name in keep.select(calls, model.name):
         call = calls[name]
-        kept |= {id(model)} if name == ROOT else set(map(id, layers_of(call.operation)))
+        inside = () if name == ROOT else members_of(tuple(layers_of(call.operation)))
+        kept |= {id(model if name == ROOT else call.operation), *inside}
         # A Sequential around it would round its inputs first.
         while call.parent is not None and (call := calls[call.parent]).is_graph:
             kept.add(id(call.operation))

@@ -13,12 +13,12 @@ import traceback
 from collections.abc import Sequence
 
 from kerasdebug import paths
-from kerasdebug.cli import compare, describe, diagnose, export, record, show, verify
+from kerasdebug.cli import compare, cure, describe, diagnose, export, record, show, verify
 from kerasdebug.errors import UsageError
 from kerasdebug.text import printable
 from kerasdebug.version import __version__
 
-COMMANDS = (compare, show, export, describe, diagnose, record, verify)
+COMMANDS = (compare, show, export, describe, diagnose, record, verify, cure)
 
 _BAD_INPUT = 2
 _NOTHING_CHECKED = 3

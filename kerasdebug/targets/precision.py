@@ -39,6 +39,14 @@ def variable_dtypes(layers: Iterable[Any], policies: Mapping[int, str]) -> dict[
     return dtypes
 
 
+def policies_set(
+    layers: Iterable[Any], policies: Mapping[int, str]
+) -> AbstractContextManager[None]:
+    """Give layers these policies for a while, so that their configs have them. It is not for a pass."""
+    chosen = (x for x in layers if id(x) in policies and not isinstance(x, keras.layers.InputLayer))
+    return borrow([(x, {LAYER_POLICY: keras.DTypePolicy(policies[id(x)])}) for x in chosen])
+
+
 class Recast:
     """The attributes that give layers other policies, worked out once and borrowed for each pass.
 

@@ -1,5 +1,6 @@
 """Converts a subject for a runtime word, from the subject's weights, and leaves the model alone."""
 
+import contextlib
 import math
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ from kerasdebug.errors import UsageError
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.runtimes.litert import CALIBRATED
+from kerasdebug.targets.runtimes.selective import marked
 from kerasdebug.targets.runtimes.table import runtime_of
 
 Function = Callable[..., list[Tensor]]
@@ -60,12 +62,14 @@ def export(
     probe: Target,
     subject: Subject,
     word: str,
+    kept: frozenset[int],
     inputs: Mapping[Slot, Array],
     outputs: Sequence[Slot],
     plan: Plan | None = None,
 ) -> bytes:
     """The model for this batch's shapes. `litert:int8` is calibrated on the batch.
 
+    `kept` has the `id` of each layer and plain operation that it leaves in float32.
     Calibrating a loop takes the whole process down, so recurrent layers are unrolled for it.
     """
     constants = {key: backend.to_numpy(value) for key, value in subject.weights.items()}
@@ -82,7 +86,10 @@ def export(
 
     convert = _with_tensorflow if backend.name == "tensorflow" else _with_keras
     loops = [layer for layer in subject.layers if isinstance(layer, keras.layers.RNN)]
-    with borrow([(layer, {"unroll": True}) for layer in loops if word == CALIBRATED]):
+    with (
+        borrow([(layer, {"unroll": True}) for layer in loops if word == CALIBRATED]),
+        marked(subject.layers, kept) if kept else contextlib.nullcontext(),
+    ):
         return convert(serve, list(inputs.values()), word)
 
 

@@ -1,5 +1,6 @@
 """Runs a `.tflite` model."""
 
+import contextlib
 import copy
 import math
 import re
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.internals.litert import operators_of
+from kerasdebug.internals.litert import operators_of, quantizer
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.targets.runtimes.program import (
     Port,
@@ -49,11 +50,29 @@ def convert(function: Any, batch: list[Array], word: str) -> bytes:
         sample = batch if concrete.variables else dict(zip(names, batch, strict=True))
         converter.representative_dataset = lambda: [sample]
     try:
-        return bytes(converter.convert())
+        with _skipping_kept_layers(concrete.graph):
+            return bytes(converter.convert())
     except Exception as error:
         # It names the kinds of operation that it lacks, but not where they are.
         places = [op.name for op in operations if f"'tf.{op.type}'" in str(error)]
         raise ValueError("\n".join([str(error), *places])) from error
+
+
+def _skipping_kept_layers(graph: Any) -> contextlib.AbstractContextManager[None]:
+    # Here, since reading a target's words must not import Keras.
+    from kerasdebug.capture.intercept import intercept
+    from kerasdebug.targets.runtimes.selective import has_marks, kept_tensors
+
+    def quantize(original: Any, calibrated: bytes, *args: Any, **kwargs: Any) -> Any:
+        model = libraries()[1].ModelT.InitFromPackedBuf(calibrated, 0)
+        main, names = model.subgraphs[0], [x.name.decode() for x in model.subgraphs[0].tensors]
+        made = [names[at] for operator in main.operators or () for at in _numbers(operator.outputs)]
+        signature = model.signatureDefs and model.signatureDefs[0].outputs
+        outputs = [names[at] for at in _named(main, main.outputs, signature).values()]
+        kept = kept_tensors(graph, made, outputs)
+        return original(calibrated, *args, **kwargs, denylisted_nodes=kept)
+
+    return intercept(*quantizer(), quantize) if has_marks(graph) else contextlib.nullcontext()
 
 
 class LiteRTProgram(Program):

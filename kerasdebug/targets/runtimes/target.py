@@ -23,6 +23,7 @@ from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.runtimes.anchors import Anchors
 from kerasdebug.targets.runtimes.export import export, input_names, require_exporter, require_room
 from kerasdebug.targets.runtimes.likeness import Tensors
+from kerasdebug.targets.runtimes.litert import CALIBRATED
 from kerasdebug.targets.runtimes.matching import match
 from kerasdebug.targets.runtimes.pairing import KerasPass, Pairing
 from kerasdebug.targets.runtimes.ports import arrangements, closest_outputs, pair_outputs, run_batch
@@ -53,11 +54,24 @@ class RuntimeTarget(Target):
         model: The Keras model.
         engine: A runtime word, for which each subject is exported anew, or a file's path.
         probe: The model in local eager float32.
+        kept: The `id` of each layer and plain operation that `litert:int8` leaves in float32.
+
+    Attributes:
+        exported: For a word, the bytes of the last export.
     """
 
     takes_feeds = False
 
-    def __init__(self, backend: Backend, model: Any, engine: str, probe: Target) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        model: Any,
+        engine: str,
+        probe: Target,
+        kept: frozenset[int] = frozenset(),
+    ) -> None:
+        self.exported = b""
+        self._kept = kept if engine == CALIBRATED else frozenset()
         self._backend, self._model, self._engine, self._probe = backend, model, engine, probe
         self._file = None if engine in RUNTIMES else Path(engine)
         self._runtime = runtime_of(engine)
@@ -84,6 +98,8 @@ class RuntimeTarget(Target):
             precision = coarsest(node.precision for node in program.nodes)
             if self._file is not None:
                 details += [self._file.name, precision]
+            elif self._kept:
+                details.append("some layers in float32")
             elif ":" in self._engine and precision == "float32":
                 details.append("the converter left it all in float32")
             details += [program.kernels, *program.arithmetic.labels]
@@ -163,7 +179,9 @@ class RuntimeTarget(Target):
         trace, batch, finals = keras_pass.trace, keras_pass.batch, keras_pass.finals
         title, name = self._runtime.title, subject.model.name
         explain: Callable[[Exception], str] = reason
-        convert = functools.partial(export, backend, self._probe, subject, self._engine, batch)
+        convert = functools.partial(
+            export, backend, self._probe, subject, self._engine, self._kept, batch
+        )
 
         def attempt(plan: Plan) -> None:
             part = self._runtime.load(convert(sorted(plan.record or ()), plan))
@@ -174,9 +192,9 @@ class RuntimeTarget(Target):
             explain = functools.partial(located_reason, trace=trace, attempt=attempt)
             with progress(f"exporting to {self._engine}"):
                 with self._explained(f"{name!r} doesn't convert to {self._engine}", explain):
-                    content = convert(finals)
+                    self.exported = convert(finals)
                 with self._explained(f"{title} doesn't load {what}", explain):
-                    self._program = self._load(content)
+                    self._program = self._load(self.exported)
         else:
             names = keras_pass.input_names()
             what = f"{self._file} in place of {name!r}"

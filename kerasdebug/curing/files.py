@@ -1,0 +1,69 @@
+"""Makes the file of a cured model, and checks that very file."""
+
+import tempfile
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from kerasdebug.capture.generators import copied_generators
+from kerasdebug.capture.subject import Subject
+from kerasdebug.checker.compare import check_once, compare
+from kerasdebug.checker.options import Options
+from kerasdebug.diff.report import Report
+from kerasdebug.errors import ReloadFailed, brief
+from kerasdebug.targets.local import computing_layers
+from kerasdebug.targets.precision import own_policy, policies_set
+from kerasdebug.targets.request import Request
+from kerasdebug.targets.words import Words
+from kerasdebug.targets.worker.reloaded import _save as save_model
+
+
+def check_tflite_file(model: Any, x: Any, content: bytes) -> Report:
+    """Return the report of a converted model, read from a file as it will be shipped."""
+    with tempfile.TemporaryDirectory(prefix="kerasdebug") as folder:
+        path = Path(folder, "cured.tflite")
+        path.write_bytes(content)
+        return compare(model, x, path)
+
+
+def keras_file(subject: Subject, policies: Mapping[int, str]) -> tuple[bytes, Any]:
+    """Return the `.keras` file of the model under these policies, and the model that it loads as.
+
+    Raises:
+        ReloadFailed: No file can hold it.
+    """
+    with tempfile.TemporaryDirectory(prefix="kerasdebug") as folder:
+        path = Path(folder, "cured.keras")
+        with policies_set(subject.layers, policies):
+            custom = save_model(subject, path)
+        try:
+            with copied_generators(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                # The only code in the file is that of the model which is already running.
+                loaded = keras.saving.load_model(path, custom_objects=custom, safe_mode=False)
+        except Exception as error:
+            raise ReloadFailed(f"The saved model doesn't load again ({brief(error)}).") from error
+        content = path.read_bytes()
+    for layer, twin in zip(computing_layers(subject.model), computing_layers(loaded), strict=False):
+        if (wanted := policies.get(id(layer))) and own_policy(twin) != wanted:
+            raise ReloadFailed(
+                f"A .keras file doesn't hold the dtype of {layer.name!r}, which loads in "
+                f"{own_policy(twin)} and not in {wanted}: the code that makes this layer sets it."
+            )
+    return content, loaded
+
+
+def check_keras_file(model: Any, x: Any, y: Any, words: Words, loaded: Any) -> Report:
+    """Return the report of the loaded model, in which each layer has the file's policy."""
+    options, reference = Options.parse(None, (), 1.0, None, None), Request(Words())
+    words = replace(words, precision=None)
+    here = Words() if words.backend else words
+    report, _ = check_once(model, x, (reference, Request(here, loaded)), options, y)
+    if report.ok and (words.backend or y is not None):
+        # Only one model can go to another backend, or have the rest of its step checked.
+        report, _ = check_once(loaded, x, (reference, Request(words)), options, y)
+    return report

@@ -1,0 +1,79 @@
+"""Keeps more and more layers in float32 until the check passes, and then gives back what it can."""
+
+from kerasdebug.curing.layers import LayerGraph
+from kerasdebug.curing.trials import Trial, Trials
+from kerasdebug.diff.render import headline
+
+
+class Incurable(Exception):
+    """No choice of layers helps. The message says why, in whole sentences."""
+
+
+def fewest_layers(graph: LayerGraph, trials: Trials) -> list[str]:
+    """Return layers with which the check passes, and without any one of which it fails."""
+    keep = _give_back(_enough_layers(graph, trials), trials)
+    if keep and not graph.not_kept(graph.calls, keep):
+        raise Incurable("The check passes only with every layer in float32.")
+    return [name for name in graph.not_kept(graph.calls, ()) if name in keep]
+
+
+def _enough_layers(graph: LayerGraph, trials: Trials) -> list[str]:
+    """Return layers with which the check passes, those that are least likely needed first."""
+    # By name. A layer that was kept only for its neighbours' sake has a harm of -1.
+    harms: dict[str, float] = {}
+    reach = 1
+    while not (trial := trials.keeping(harms)).ok:
+        added: dict[str, float] = {}
+        stubborn = []
+        for fault in trial.suspects:
+            rows = graph.rows_behind(fault)
+            names = graph.not_kept(rows, harms)
+            added |= dict.fromkeys(names, fault.harm if fault.harm > 0 else 0.0)
+            stubborn += [] if names else rows
+        if stubborn or not added or any(row.verdict == "wrong" for row in trial.suspects):
+            _require_precision_is_the_cause(trial, trials.in_float32())
+        # A kept layer is fed rounded values, and its outputs are rounded again.
+        for row in stubborn * reach:
+            added |= dict.fromkeys(graph.around(row, [*harms, *added]), -1.0)
+        if not added:
+            ranked = [row.name for row in trial.report.by_harm] if trial.report else []
+            rows = [*filter(graph.calls.__contains__, ranked), *reversed(list(graph.calls))]
+            added = dict.fromkeys(graph.not_kept(rows, harms)[:reach], -1.0)
+        if not added:
+            why = f" {headline(trial.report)}" if trial.report else ""
+            raise Incurable(f"The check fails even with every layer kept in float32.{why}")
+        # Doubling keeps the number of checks small where many layers are needed.
+        reach *= 2 if min(added.values()) < 0 else 1
+        harms |= added
+    # A block comes before the layers in it, which may be enough by themselves.
+    return sorted(reversed(harms), key=lambda name: (name.count("/"), harms[name]))
+
+
+def _require_precision_is_the_cause(trial: Trial, in_float32: Trial) -> None:
+    if in_float32.ok or in_float32.report is None:
+        return
+    names = {row.name for row in trial.suspects}
+    lasting = [row for row in in_float32.suspects if row.name in names]
+    if lasting or not names:
+        report = in_float32.report
+        why = f"{lasting[0].name} {lasting[0].symptom}: {lasting[0].cause}" if lasting else ""
+        raise Incurable(
+            f"Precision is not the cause: the check fails on {report.target.words} too. "
+            f"{why or headline(report)}"
+        )
+
+
+def _give_back(keep: list[str], trials: Trials) -> list[str]:
+    """Try each layer, until none can go: giving one back may have made another needless."""
+    while True:
+        before, at, size = len(keep), 0, 1
+        while at < len(keep):
+            fewer = keep[:at] + keep[at + size :]
+            if trials.keeping(fewer).ok:
+                keep, size = fewer, 2 * size  # Needless layers come in runs.
+            elif size > 1:
+                size = 1
+            else:
+                at += 1
+        if len(keep) == before:
+            return keep

@@ -1,0 +1,66 @@
+"""What a cure tells its user."""
+
+import keras
+
+from kerasdebug.capture.calls import ROOT, Call
+from kerasdebug.capture.subject import Subject, is_keras_code, layers_of
+from kerasdebug.curing.layers import LayerGraph
+from kerasdebug.diff.render import headline
+from kerasdebug.diff.report import Report
+from kerasdebug.text import count
+
+
+def summary(graph: LayerGraph, keep: list[str], target: str, before: Report, after: Report) -> str:
+    """Return the answer in a sentence or two."""
+    if not after.ok:
+        return f"The search found a cure for {target}, but its file fails. {headline(after)}"
+    if not keep:
+        return f"No cure is needed for {target}. {headline(after)}"
+    culprit = before.culprit
+    fault = f"{culprit.name} {culprit.symptom}" if culprit else "the outputs differ"
+    layers = count(len(graph.outermost(keep)), "layer")
+    return f"Keep {layers} in float32, and the check on {target} passes. Otherwise, {fault}."
+
+
+def changes(graph: LayerGraph, keep: list[str], precision: str | None) -> list[str]:
+    """Return the lines of code that make the cure."""
+    if not keep:
+        return []
+    calls = graph.outermost(keep)
+    if precision is None:
+        kinds = {x.name: f"  # {type(x.operation).__name__}" for x in graph.calls.values()}
+        return ["keep_float32 = [", *(f'    "{x}",{kinds.get(x, "")}' for x in keep), "]"]
+    lines = [f'keras.config.set_dtype_policy("{precision}")  # before the model is made']
+    lines += map(_constructor, calls)
+    ids = graph.ids(keep)
+    for call in graph.calls.values():
+        if isinstance(call.operation, keras.Sequential) and id(call.operation) in ids:
+            name = "model" if call.name == ROOT else f'model.get_layer("{call.name}")'
+            lines.append(f'{name}.dtype_policy = "float32"  # or the Sequential rounds its inputs')
+    return list(dict.fromkeys(lines))
+
+
+def _constructor(call: Call) -> str:
+    layer, kind = call.operation, type(call.operation).__name__
+    if call.name == ROOT:
+        return f'{kind}(..., dtype="float32")  # the model itself, but not the layers in it'
+    remarks = [f"in {call.parent}"] if call.parent else []
+    if len(layers_of(layer)) > 1 and not is_keras_code(type(layer)):
+        remarks.append("and each layer that it holds")
+    line = f'{kind}(..., name="{layer.name}", dtype="float32")'
+    return f"{line}  # {', '.join(remarks)}" if remarks else line
+
+
+def notes(subject: Subject, precision: str | None, has_labels: bool, no_file: str) -> list[str]:
+    """Return what the figures leave out, in sentences."""
+    if precision is None:
+        inputs = (value for slot, value in subject.inputs.items() if slot.role == "in")
+        shapes = " and ".join(str(tuple(value.shape)) for value in inputs)
+        return [
+            "The Keras model needs no change. The .tflite file is calibrated on this batch, and "
+            f"takes inputs of its shape, {shapes}."
+        ]
+    found = [f"There is no file to save, so change the model's code. {no_file}"] if no_file else []
+    if precision.startswith("mixed_"):
+        found.append("The size is that of the weights, which a mixed policy stores in float32.")
+    return found if has_labels else [*found, "Only inference was checked. Labels add training."]
