@@ -73,7 +73,7 @@ class Checker:
         self._outputs = OutputJudge(self._limits)
         self._backward = BackwardRunner(self._limits)
         self._bisection = Bisection()
-        self._follow_up = FollowUp(self._limits) if options.studies_faults else None
+        self._follow_up = FollowUp(self._limits, places) if options.studies_faults else None
         self._step: StepRunner | None = None
         self._is_first = True
         self._lines: dict[str, RowLine] = {}

@@ -14,9 +14,13 @@ from kerasdebug.diff.judging.causes import RAISES
 from kerasdebug.diff.judging.culprit import faults_in_step_order, find_culprit
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
-from kerasdebug.errors import KerasDebugWarning
+from kerasdebug.diff.reproducer.case import FaultCase, giving
+from kerasdebug.diff.reproducer.writing import write_reproducer
+from kerasdebug.errors import KerasDebugWarning, UsageError
+from kerasdebug.text import printable
 
 _NO_VALUES = "The check gave no values for this row."
+_NO_CASE = "the check kept nothing from which to write one"
 _PICKLED_BYTES = 64 * 10**6
 
 
@@ -40,6 +44,8 @@ class Report:
             metrics. They are numbered after the layers.
         not_compared: What the check left out, in short sentences.
         differences: From `verify`: how the two machines differ, and the two models' settings.
+        culprit_case: Gives what `reproducer` writes its script from, or else the reason that there
+            is none, as a clause.
     """
 
     layers: list[LayerDiff]
@@ -52,6 +58,7 @@ class Report:
     step_rows: list[LayerDiff] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
+    culprit_case: Callable[[], FaultCase | str] = field(default=lambda: _NO_CASE, compare=False)
 
     @property
     def rows(self) -> list[LayerDiff]:
@@ -130,6 +137,29 @@ class Report:
             warnings.warn(note, KerasDebugWarning, stacklevel=2)
         return written
 
+    def reproducer(self, path: str | os.PathLike[str]) -> Path:
+        """Write a short script that shows the culprit's fault by itself, and give the path.
+
+        The script needs only Keras. It prints both sides' values, and exits with 1 while they
+        differ. It is run in other processes, to make its input small and to see that it fails.
+        Warns if it doesn't fail, or if the report comes from a log, whose script is never run.
+
+        Args:
+            path: A .py file. Large arrays go into a second file, whose name has ".npz" added.
+        """
+        written, doubt = write_reproducer(self.case_to_reproduce(), path)
+        if doubt:
+            warnings.warn(f"Wrote {written.name}. {doubt}", KerasDebugWarning, stacklevel=2)
+        return written
+
+    def case_to_reproduce(self) -> FaultCase:
+        """Return what the culprit's script is written from, or raise a `UsageError` with why not."""
+        if (culprit := self.culprit) is None:
+            raise UsageError("No row is at fault, so there is nothing to reproduce.")
+        if isinstance(case := self.culprit_case(), str):
+            raise UsageError(printable(f"There is no reproducer for {culprit.name}: {case}."))
+        return case
+
     def __copy__(self) -> "Report":
         return replace(self)
 
@@ -140,7 +170,10 @@ class Report:
 
     def __getstate__(self) -> dict[str, Any]:
         kept = _PickledValues(self.rows, self.values, self.why_no_values)
-        return vars(self) | {"values": kept.get, "why_no_values": kept.why_missing}
+        if not isinstance(case := self.culprit_case(), str) and case.nbytes > _PICKLED_BYTES:
+            case = "its arrays were too large to be pickled with the report"
+        functions = {"values": kept.get, "why_no_values": kept.why_missing}
+        return vars(self) | functions | {"culprit_case": giving(case)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Through the constructor, so that a field that an older pickle lacks gets its default.

@@ -125,7 +125,9 @@ class UpdateChecker:
                     moves_weights = True
                     break
                 held = _at_next_applying_step(passes, held)
-            rows += found
+            # A fault holds on to its group's arrays, and the first one speaks for the others.
+            is_later = any(row.fault for row in rows)
+            rows += [replace(row, fault=None) if is_later else row for row in found]
         self.moves_weights = moves_weights
         return rows
 

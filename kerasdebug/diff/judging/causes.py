@@ -101,7 +101,7 @@ def explain(evidence: RowEvidence) -> Judgement:
         cause = f"in the loss that it adds, {cause}" if pair.role == "loss" else cause
         return Judgement("nonfinite" if measured.nonfinite else "precision", symptom, cause)
 
-    next_step = known or "run it alone on both sides to see which is right"
+    next_step = known
     if row.kind == "update":
         next_step = "look at the optimizer, its schedule and the weight's constraint on both sides"
     if row.is_fed_nan():
@@ -110,8 +110,8 @@ def explain(evidence: RowEvidence) -> Judgement:
         if not known and count_nonfinite(pair.reference):
             next_step = "find out why the reference has them first"
         places = count(measured.nonfinite, "place")
-        cause = f"NaN or Inf differ in {places} ({nonfinite_counts(pair)}); {next_step}."
-        return Judgement("nonfinite", "handles NaN or Inf differently", cause)
+        cause = f"NaN or Inf differ in {places} ({nonfinite_counts(pair)})"
+        return Judgement("nonfinite", "handles NaN or Inf differently", sentence(cause, next_step))
     if measured.within_limits and not known:
         cause = (
             f"{_difference(measured, what)}, and the smallest change to its inputs moves it about "
@@ -122,7 +122,12 @@ def explain(evidence: RowEvidence) -> Judgement:
     cause = _difference(measured, what)
     cause += "" if known else " from the same inputs"  # It may be wired differently.
     cause += ", and still does in float32" if also else ""
-    return Judgement("wrong", "computes something else", f"{cause}; {next_step}.")
+    return Judgement("wrong", "computes something else", sentence(cause, next_step))
+
+
+def sentence(finding: str, advice: str | None) -> str:
+    """Return a cause: what was measured, and then what to try, if anything is known."""
+    return f"{finding}; {advice}." if advice else f"{finding}."
 
 
 def _drops_the_mask(pair: TensorPair, known: str | None) -> Judgement:

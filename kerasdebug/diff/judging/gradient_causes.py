@@ -9,6 +9,7 @@ from kerasdebug.arrays import Array
 from kerasdebug.diff.judging.causes import (
     UNTRIED_IN_FLOAT32,
     nonfinite_counts,
+    sentence,
     taken_by_one_side,
     to_float32,
 )
@@ -65,14 +66,14 @@ def explain(evidence: GradientEvidence, trials: Trials) -> Judgement:
         if found := taken_by_one_side(row.forward, shortcut, trials.in_float32):
             return found
     advice, known = to_float32(row.forward), row.forward.known_difference()
-    next_step = known or "compare each side with a finite difference"
+    next_step = known
     if is_tie := trials.without_ties and not known:
         next_step = "look for inputs that are exactly equal or zero, such as padding"
     if measured.nonfinite:
         places = count(measured.nonfinite, "place")
         if not trials.in_float32:
             where = f"{places} of {subject} ({nonfinite_counts(pair)})"
-            cause = f"NaN or Inf differ in {where}; {next_step}."
+            cause = sentence(f"NaN or Inf differ in {where}", next_step)
             return Judgement("nonfinite", "gives NaN or Inf in its gradient", cause)
         if (largest := largest_finite([pair.reference])) > fmt.largest:
             cause = (
@@ -99,7 +100,7 @@ def explain(evidence: GradientEvidence, trials: Trials) -> Judgement:
         cause = f"{differs}, but {where}; {next_step}."
         return Judgement("wrong", "has a different gradient at ties or kinks", cause)
     also = ", in float32 too" if trials.in_float32 is False else ""
-    cause = f"{differs}, from the same inputs and output gradient{also}; {next_step}."
+    cause = sentence(f"{differs}, from the same inputs and output gradient{also}", next_step)
     return Judgement("wrong", "has a different gradient", cause)
 
 

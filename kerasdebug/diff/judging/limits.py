@@ -126,6 +126,13 @@ FLIP_ABOVE_MEDIAN = 16.0  # A jitter that moves a gradient this much more has fl
 FLIPS_IN_SCALE = 16.0  # Divided by √size: the share of flip noise that the scale test allows.
 UNTYING_NOISE = 2.0**-6  # Added to inputs to break their ties, as a share of their size.
 
+# Which side is wrong.
+NEAR_SHARE = 0.25  # A side matches a judge if it is off by less than this share of the other's.
+NOISE_JITTER = 2.0**-20  # A change of the operands that moves their last few digits.
+NOISE_SHARE = 0.3  # A difference that this moves by more than such a share of itself is rounding.
+SLOPE_STEP = 2.0**-7  # The step of a finite difference, as a share of the operand's spread.
+SLOPE_ELEMENTS = 3  # How many of a gradient's worst elements get a finite difference.
+
 # Updates.
 UNDERFLOWING_SHARE = 0.01  # An optimizer slot with this share of its values lost explains a fault.
 

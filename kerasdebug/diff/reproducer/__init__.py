@@ -1,0 +1,1 @@
+"""Writes a fault as a short script that needs only Keras, and makes its input small."""
