@@ -90,7 +90,8 @@ class ConsoleReporter:
             devices = [x for x in faults if any(row.name == fault.name for row in faults[x])]
             others = count_rows((row.part for row in alike), "other")
             also = f" Likewise at fault: {others}." if alike else ""
-            lines.append(f"{fault.name} {fault.symptom}{self._on(devices)}: {fault.cause}{also}")
+            line = f"{fault.name} {fault.symptom}{self._on(devices)}: {fault.cause}{also}"
+            lines.append(f"{line} See {fault.quoted_source}" if fault.source_code else line)
         if more := [row.part for group in groups[_LINES_PER_CHECK:] for row in group]:
             lines.append(f"and {count_rows(more, 'more')} at fault.")
         return lines

@@ -2,11 +2,14 @@
 
 import argparse
 import os
+import sys
 from typing import Any
 
 from kerasdebug.cli.inputs import add_batch_options, model_and_batch, read_batch
 from kerasdebug.cli.reports import print_report
+from kerasdebug.diff.reproducer.writing import culprit_case_of, script_path, write_reproducer
 from kerasdebug.targets.words import Words, is_model_path
+from kerasdebug.text import printable
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -36,6 +39,9 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="compare each layer's gradients too (default: with --training)",
     )
+    parser.add_argument(
+        "--reproducer", metavar="FILE.py", help="write a script that shows the culprit's fault"
+    )
     parser.add_argument("--json", action="store_true", help="print every row as JSON")
     return parser
 
@@ -43,6 +49,8 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     # Before Keras is imported, which takes seconds.
     _check_words(args)
+    if args.reproducer:
+        script_path(args.reproducer)
     arrays = read_batch(args)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -61,7 +69,12 @@ def run(args: argparse.Namespace) -> int:
         keep_float32=args.keep_float32,
         y=y,
     )
-    return print_report(report, args.json)
+    code = print_report(report, args.json)
+    if args.reproducer and report.culprit:
+        path, doubt = write_reproducer(culprit_case_of(report), args.reproducer)
+        said = doubt or "It was run, and reproduces the fault."
+        print(printable(f"Wrote {path}. {said}"), file=sys.stderr)
+    return code
 
 
 def _check_words(args: argparse.Namespace) -> None:

@@ -141,6 +141,7 @@ def _text(timeline: Timeline, answer: Answer) -> str:
     )
     facts = {
         "cause": answer.cause,
+        "source": answer.source,
         "run": timeline.name,
         "reference": str(timeline.reference),
         "target": str(timeline.target),

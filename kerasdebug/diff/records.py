@@ -159,6 +159,11 @@ class LayerDiff:
         return self._deciding.carried_error
 
     @property
+    def quoted_source(self) -> str:
+        """Its place in the code with the text of that line, or nothing if neither is known."""
+        return ": ".join(filter(None, (self.source, self.source_code)))
+
+    @property
     def harm(self) -> float:
         return self.forward.harm
 

@@ -48,7 +48,9 @@ def as_text(report: "Report") -> str:
     table = [columns]
     table += [tuple(_shorten(x, row) for x in _cells(row)[: len(columns)]) for row in shown]
     widths = [max(len(row[column]) for row in table) for column in range(len(columns))]
-    lines = _wrap(headline(report), 4)
+    lines = _wrap(headline(report), 5)
+    if report.culprit and report.culprit.source:
+        lines += _wrap(f"  source     {report.culprit.quoted_source}", 2)
     lines += [printable(f"  reference  {report.reference}")]
     lines += [printable(f"  target     {report.target}")]
     if report.differences:
@@ -77,8 +79,10 @@ def as_html(report: "Report") -> str:
         rows.append("".join(f'<td style="{style}">{html.escape(cell)}</td>' for cell in cells))
     differences = "".join(f"<br>{html.escape(each)}" for each in report.differences)
     closing = " ".join((_totals(report, len(shown)), *_remarks(report), *report.not_compared))
+    source = report.culprit and report.culprit.quoted_source
     return (
         f"<p><b>{html.escape(headline(report))}</b></p>"
+        f"{f'<p><code>{html.escape(source)}</code></p>' if source else ''}"
         f"<p>reference: {html.escape(str(report.reference))}<br>"
         f"target: {html.escape(str(report.target))}{differences}</p>"
         f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
@@ -105,7 +109,17 @@ def as_json(report: "Report") -> dict[str, Any]:
 
 
 def _row_json(row: LayerDiff) -> dict[str, Any]:
-    keys = ("index", "name", "kind", "parent", "shape", "dtype", "verdict", "phase")
+    keys: tuple[str, ...] = (
+        "index",
+        "name",
+        "kind",
+        "parent",
+        "shape",
+        "dtype",
+        "verdict",
+        "phase",
+    )
+    keys += ("source", "source_code", "wrong_side")
     return {
         **{key: getattr(row, key) for key in keys},
         "forward": _metrics_json(row.forward),

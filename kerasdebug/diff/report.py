@@ -15,9 +15,8 @@ from kerasdebug.diff.judging.culprit import faults_in_step_order, find_culprit
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
 from kerasdebug.diff.reproducer.case import FaultCase, giving
-from kerasdebug.diff.reproducer.writing import write_reproducer
-from kerasdebug.errors import KerasDebugWarning, UsageError
-from kerasdebug.text import printable
+from kerasdebug.diff.reproducer.writing import culprit_case_of, write_reproducer
+from kerasdebug.errors import KerasDebugWarning
 
 _NO_VALUES = "The check gave no values for this row."
 _NO_CASE = "the check kept nothing from which to write one"
@@ -147,18 +146,10 @@ class Report:
         Args:
             path: A .py file. Large arrays go into a second file, whose name has ".npz" added.
         """
-        written, doubt = write_reproducer(self.case_to_reproduce(), path)
+        written, doubt = write_reproducer(culprit_case_of(self), path)
         if doubt:
             warnings.warn(f"Wrote {written.name}. {doubt}", KerasDebugWarning, stacklevel=2)
         return written
-
-    def case_to_reproduce(self) -> FaultCase:
-        """Return what the culprit's script is written from, or raise a `UsageError` with why not."""
-        if (culprit := self.culprit) is None:
-            raise UsageError("No row is at fault, so there is nothing to reproduce.")
-        if isinstance(case := self.culprit_case(), str):
-            raise UsageError(printable(f"There is no reproducer for {culprit.name}: {case}."))
-        return case
 
     def __copy__(self) -> "Report":
         return replace(self)

@@ -56,6 +56,7 @@ class Answer:
         unchecked: Every row that was ever unchecked.
         checked_step_rows: How many of the other rows were judged at least once, by their part.
         not_compared: What the checks left out, in short sentences.
+        source: The culprit's place in the code, with the text of that line.
     """
 
     status: Status
@@ -68,6 +69,7 @@ class Answer:
     unchecked: list[Unchecked]
     checked_step_rows: dict[Part, int]
     not_compared: list[str]
+    source: str = ""
 
     @property
     def sentence(self) -> str:
@@ -104,7 +106,7 @@ def conclude(timeline: Timeline, overview: Overview) -> Answer:
     if (culprit := verdict.culprit) is not None:
         statement = f"{culprit.symptom or 'is at fault'} from step {step}"
         cause = f"{culprit.cause} {report.note}".strip()
-        return Answer("fault", step, culprit.name, statement, cause, *totals)
+        return Answer("fault", step, culprit.name, statement, cause, *totals, culprit.quoted_source)
     if verdict.status == "outputs differ":
         statement = f"The outputs differ from step {step}, though no single layer is at fault"
         return Answer("fault", step, None, statement, report.output.cause, *totals)

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff.records import LayerDiff, Metrics, Part, Side, Verdict
+from kerasdebug.diff.records import LayerDiff, Metrics, Part, Side, SideName, Verdict
 from kerasdebug.diff.report import Report
 from kerasdebug.version import __version__
 
@@ -145,6 +145,11 @@ def check_event(
             for table, rows in header.tables(name).items()
         },
         "tensors": tensors,
+        "faults": {
+            place: [row.source, row.source_code, row.wrong_side]
+            for place, row in enumerate(report.rows)
+            if row.source or row.wrong_side
+        },
         **({"note": report.note} if report.note else {}),
     }
     _add_text(event, "check", _dumps({"header": header.key, "closing": bool(closing)}))
@@ -195,6 +200,9 @@ class StoredCheck:
                         row.line,
                         row.inputs,
                         row.part,
+                        **_fault_fields(
+                            details.get("faults", {}).get(str(place), (None, "", None))
+                        ),
                     )
                 )
             return (
@@ -296,6 +304,12 @@ def _row(fields: Sequence[Any], wiring: Sequence[Any], part: Part = "layer") -> 
     line, inputs, *_ = wiring
     identity = int(index), str(name), str(kind), parent and str(parent)
     return HeaderRow(*identity, _shape(shape), str(dtype), str(line), tuple(map(str, inputs)), part)
+
+
+def _fault_fields(fields: Sequence[Any]) -> dict[str, Any]:
+    source, code, side, *_ = fields
+    side = side if side in get_args(SideName) else None
+    return {"source": str(source) if source else None, "source_code": str(code), "wrong_side": side}
 
 
 def _side_fields(side: Side) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ import numpy as np
 from kerasdebug.arrays import Array
 from kerasdebug.diff.records import FAULTS, GRADIENT_ARRAYS, LayerValues, Part
 from kerasdebug.diff.report import Report
+from kerasdebug.diff.reproducer.case import FaultCase
+from kerasdebug.diff.reproducer.storing import as_stored, from_stored
 from kerasdebug.diff.selection import IndexSelection
 from kerasdebug.errors import brief
 from kerasdebug.events.budget import FILE_NAME, Budget
@@ -30,6 +32,13 @@ _ARRAY_OVERHEAD = 512
 _LAYERS_PER_FILE = 25
 # An array that may have no batch axis is only cut when it has more elements than this.
 _WHOLE_ELEMENTS = 2**16
+# The key of the culprit's reproducer among the rows' indices, and the reasons for having none.
+_CASE = "reproducer"
+_WHY_NO_CASE = {
+    None: 'its values were not stored. DiffCallback(tensors="faults") stores them',
+    "max_bytes": "there was no room for its weights. A larger max_bytes= would store them",
+    "not_stock": "a log holds one only for a stock layer. A report from compare can write others",
+}
 
 
 class TensorStore:
@@ -46,6 +55,7 @@ class TensorStore:
         self._writer = time.time_ns() // 10**6 * 10**6 + secrets.randbelow(10**6)
         self._saved = 0
         self._faulted: set[str] = set()
+        self._cases: dict[tuple[str, str], list[str] | str] = {}
         self._spool = spool_of(folder)
         self._budget = Budget(max_bytes, _sizes(folder))
         self._to_delete: list[str] = []
@@ -85,6 +95,11 @@ class TensorStore:
                 example_bytes += _size(example)
             else:
                 places[str(index)] = "max_bytes"
+        if (culprit := report.culprit) and any(row is culprit for row in selected):
+            key = culprit.name, culprit.symptom
+            if key not in self._cases:
+                self._cases[key] = self._save_case(f"step{step}-fault{culprit.index}", report)
+            places[_CASE] = self._cases[key]
         # A first fault may have taken room that these were counting on.
         while examples and not self._budget.fits(example_bytes):
             index, example = examples.popitem()
@@ -97,17 +112,30 @@ class TensorStore:
         if first_error is not None:
             raise first_error
 
+    def _save_case(self, label: str, report: Report) -> list[str] | str:
+        """Store what the culprit's reproducer is written from. Return its place, or why not."""
+        case = report.culprit_case()
+        if isinstance(case, str) or (arrays := as_stored(case)) is None:
+            return "not_stock"
+        if not self._budget.fits(_bytes_of(arrays)):
+            return "max_bytes"
+        return [self._write(label, {f"{_CASE}/{name}": x for name, x in arrays.items()})]
+
     def _save(self, label: str, layers: Mapping[int, LayerValues]) -> dict[str, Any]:
-        for name in self._budget.in_the_way(sum(map(_size, layers.values()))):
-            if not try_to_delete(self._folder / name):
-                self._to_delete.append(name)
-        self._saved += 1
-        path = self._folder / f"{self._writer}-{self._saved}-{label}.npz"
-        arrays: dict[str, Any] = {
+        arrays = {
             f"{index}/{name}": array
             for index, values in layers.items()
             for name, array in values.arrays().items()
         }
+        name = self._write(label, arrays)
+        return {str(index): [name, *_layout(values)] for index, values in layers.items()}
+
+    def _write(self, label: str, arrays: Mapping[str, Any]) -> str:
+        for name in self._budget.in_the_way(_bytes_of(arrays)):
+            if not try_to_delete(self._folder / name):
+                self._to_delete.append(name)
+        self._saved += 1
+        path = self._folder / f"{self._writer}-{self._saved}-{label}.npz"
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             np.savez(path, **arrays)
@@ -118,7 +146,7 @@ class TensorStore:
         self._budget.count(path.name, path.stat().st_size)
         if self._spool:
             self._spool.add_tensors(path, self._budget.max_bytes)
-        return {str(index): [path.name, *_layout(values)] for index, values in layers.items()}
+        return path.name
 
 
 def _layout(values: LayerValues) -> list[Any]:
@@ -191,7 +219,11 @@ def _worst_row(reference: Array, target: Array) -> int:
 
 
 def _size(values: LayerValues) -> int:
-    return sum(array.nbytes + _ARRAY_OVERHEAD for array in values.arrays().values())
+    return _bytes_of(values.arrays())
+
+
+def _bytes_of(arrays: Mapping[str, Array]) -> int:
+    return sum(array.nbytes + _ARRAY_OVERHEAD for array in arrays.values())
 
 
 class StoredValues:
@@ -211,6 +243,16 @@ class StoredValues:
         """Say why `get` gives None, and which option would have stored the values."""
         found = self._load(index)
         return found if isinstance(found, str) else ""
+
+    def culprit_case(self) -> FaultCase | str:
+        """Load what the culprit's reproducer is written from, or say in a clause why not."""
+        if not isinstance(place := self._places.get(_CASE), list):
+            return _WHY_NO_CASE.get(place and str(place), _WHY_NO_CASE[None])
+        try:
+            with self._reading(place[0], _CASE) as read:
+                return from_stored(read)
+        except Exception as error:  # As for values, damaged bytes raise all kinds.
+            return f"what was stored for it can't be read ({brief(error)})"
 
     def _load(self, index: int) -> LayerValues | str:
         place = self._places.get(str(index))
@@ -247,21 +289,7 @@ class StoredValues:
         has_gradients: bool = False,
         gradient_slice: int | None = None,
     ) -> LayerValues:
-        path = self._folder / name
-        if not FILE_NAME.fullmatch(name) or self._folder.is_symlink() or path.is_symlink():
-            raise ValueError(f"{name!r} is not a plain file of this timeline")
-        mirror = mirror_of(path)
-        with mirror.open(path) if mirror else open(path, "rb") as stored:
-            archive = zipfile.ZipFile(stored)
-
-            def read(key: str) -> Array:
-                member = archive.getinfo(f"{index}/{key}.npy")
-                if member.compress_type != zipfile.ZIP_STORED:
-                    raise ValueError(f"{name} is compressed, so its size has no bound")
-                with archive.open(member) as file:
-                    array: Array = np.lib.format.read_array(file, allow_pickle=False)
-                    return array
-
+        with self._reading(name, str(index)) as read:
             return LayerValues(
                 read("reference"),
                 read("target"),
@@ -271,3 +299,23 @@ class StoredValues:
                 (read(GRADIENT_ARRAYS[0]), read(GRADIENT_ARRAYS[1])) if has_gradients else None,
                 None if gradient_slice is None else int(gradient_slice),
             )
+
+    @contextlib.contextmanager
+    def _reading(self, name: str, group: str) -> Iterator[Callable[[str], Array]]:
+        """Open a file, and yield a function that reads the arrays of one row in it."""
+        path = self._folder / name
+        if not FILE_NAME.fullmatch(name) or self._folder.is_symlink() or path.is_symlink():
+            raise ValueError(f"{name!r} is not a plain file of this timeline")
+        mirror = mirror_of(path)
+        with mirror.open(path) if mirror else open(path, "rb") as stored:
+            archive = zipfile.ZipFile(stored)
+
+            def read(key: str) -> Array:
+                member = archive.getinfo(f"{group}/{key}.npy")
+                if member.compress_type != zipfile.ZIP_STORED:
+                    raise ValueError(f"{name} is compressed, so its size has no bound")
+                with archive.open(member) as file:
+                    array: Array = np.lib.format.read_array(file, allow_pickle=False)
+                    return array
+
+            yield read

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -11,6 +11,8 @@ from tensorboard.backend import http_util
 from tensorboard.plugins import base_plugin
 from werkzeug import Request, Response
 
+from kerasdebug.diff.export_formats import zip_chunks
+from kerasdebug.diff.reproducer.script import DATA_SUFFIX
 from kerasdebug.errors import UsageError
 from kerasdebug.events.format import PLUGIN_NAME
 from kerasdebug.paths import safe_name
@@ -70,16 +72,25 @@ class Plugin(base_plugin.TBPlugin):
         return _respond(request, pack(route(self._catalog, request.args)), _BYTES)
 
     def _export(self, request: Request) -> Response:
-        step, export = routes.prepare_export(self._catalog, request.args)
-        form = request.args.get("format", "json")
-        chunks = export.chunks(form)
-        name = f"tensor-diff_{safe_name(request.args.get('run', ''))}_step{step}.{form}"
-        headers = {
-            "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}",
-            "X-Content-Type-Options": "nosniff",
-            "Cache-Control": "no-store",
-        }
-        return Response(chunks, headers=headers, content_type=_BYTES)
+        form, run = request.args.get("format", "json"), safe_name(request.args.get("run", ""))
+        if form != "py":
+            step, export = routes.prepare_export(self._catalog, request.args)
+            return _download(f"tensor-diff_{run}_step{step}.{form}", export.chunks(form))
+        step, script = routes.prepare_script(self._catalog, request.args)
+        stem, text = f"reproducer_step{step}", script.text.encode()
+        if script.data is None:
+            return _download(f"{stem}.py", [text])
+        files = {f"{stem}.py": [text], f"{stem}.py{DATA_SUFFIX}": [script.data]}
+        return _download(f"{stem}.zip", zip_chunks(iter(files.items()), compress=False))
+
+
+def _download(name: str, chunks: Iterable[bytes]) -> Response:
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}",
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "no-store",
+    }
+    return Response(chunks, headers=headers, content_type=_BYTES)
 
 
 def _application(handler: Callable[[Request], Response]) -> Any:

@@ -11,6 +11,8 @@ from kerasdebug.diff.coverage import count_rows
 from kerasdebug.diff.export import Export
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
 from kerasdebug.diff.report import Report
+from kerasdebug.diff.reproducer.script import Script
+from kerasdebug.diff.reproducer.writing import NOT_RUN, culprit_case_of, script_from_log
 from kerasdebug.errors import UsageError
 from kerasdebug.events.format import OVERVIEW
 from tensorboard_plugin_kerasdebug import pictures
@@ -77,6 +79,7 @@ def check(catalog: Catalog, query: Query) -> Fields:
         "step_rows": [*map(_row, report.step_rows)],
         "output": _metrics(report.output),
         "note": report.note,
+        "culprit": report.culprit and report.culprit.name,
     }
 
 
@@ -125,6 +128,20 @@ def selection(catalog: Catalog, query: Query) -> Fields:
     return {"stored": len(export.stored), "holds": holds, "notes": export.notes()}
 
 
+def reproducer(catalog: Catalog, query: Query) -> Fields:
+    """What the download of the culprit's script would say, or why there is none."""
+    try:
+        culprit_case_of(_report(catalog, query)[1])
+    except UsageError as error:
+        return {"error": str(error)}
+    return {"note": NOT_RUN}
+
+
+def prepare_script(catalog: Catalog, query: Query) -> tuple[int, Script]:
+    step, report = _report(catalog, query)
+    return step, script_from_log(culprit_case_of(report))
+
+
 def prepare_export(catalog: Catalog, query: Query) -> tuple[int, Export]:
     step, report = _report(catalog, query)
     return step, Export(report, query.get("index", "0-9"))
@@ -137,6 +154,7 @@ DATA_ROUTES: tuple[Callable[[Catalog, Query], Fields], ...] = (
     check,
     values,
     selection,
+    reproducer,
 )
 
 

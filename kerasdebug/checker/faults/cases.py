@@ -15,7 +15,7 @@ from kerasdebug.checker.sides import SideSpec
 from kerasdebug.diff.judging.questions import TensorPair
 from kerasdebug.diff.measure import absolute_difference, largest_finite
 from kerasdebug.diff.records import LayerDiff, Side
-from kerasdebug.diff.reproducer.case import FaultCase, ScriptSide
+from kerasdebug.diff.reproducer.case import FaultCase, ScriptSide, is_weight
 from kerasdebug.diff.reproducer.script import EXECUTIONS
 from kerasdebug.targets.words import BACKENDS, RUNTIMES
 
@@ -51,6 +51,7 @@ def case_of(row: LayerDiff, fault: Fault, places: tuple[SideSpec, SideSpec]) -> 
         tolerance=_tolerance(draft.pair, channel),
         is_gradient=fault.gradient is not None,
         channel=channel,
+        example=_example_by_itself(draft),
         definitions=tuple(draft.source.definitions.values()),
         imports=frozenset(draft.source.imports),
     )
@@ -88,6 +89,22 @@ def _worst_channel(pair: TensorPair) -> int | None:
     sizes = np.linalg.norm(reference, axis=0)
     errors = np.linalg.norm(target - reference, axis=0)
     return int(np.argmax(np.divide(errors, sizes, np.zeros_like(errors), where=sizes > 0)))
+
+
+def _example_by_itself(draft: Draft) -> int | None:
+    """Return the example that differs most, if no other one has a part in its fault."""
+    fault, reference, target = draft.fault, draft.pair.reference, draft.pair.target
+    # Batch statistics, a weight's gradient and int8's ranges each come from all the examples.
+    if fault.call.writes or is_weight(draft.gradient_at or ""):
+        return None
+    if fault.passes.own.calls[fault.call_name].quantized or reference.shape != target.shape:
+        return None
+    if not (reference.ndim and reference.size) or {x.shape[:1] for x in draft.inputs.values()} != {
+        reference.shape[:1]
+    }:
+        return None
+    gaps = absolute_difference(reference, target)
+    return int(np.unravel_index(gaps.argmax(), gaps.shape)[0]) if gaps.any() else None
 
 
 def _tolerance(pair: TensorPair, channel: int | None) -> float:

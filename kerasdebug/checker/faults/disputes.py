@@ -40,7 +40,7 @@ def wrong_side_of(row: LayerDiff, fault: Fault, places: tuple[SideSpec, SideSpec
     # An original, or the model itself, says what is right by definition.
     if key is None or target.original is not None or target.self_check:
         return SideVerdict()
-    if not (fault.gradient or key in passes.expected.values and key in passes.own.values):
+    if not (fault.gradient or (key in passes.expected.values and key in passes.own.values)):
         return SideVerdict()
     dispute = _RowDispute(row, fault, is_converted=target.setup.engine in RUNTIMES)
     is_same_model = target.setup.engine in ("", *BACKENDS, *RUNTIMES) and not (
@@ -110,7 +110,9 @@ class _RowDispute(Dispute):
 
     def on_jittered_operands(self) -> TensorPair:
         moved = self.operands.changed(functools.partial(jittered, seed=0, size=NOISE_JITTER))
-        return TensorPair(*(self._run(self._place(side), moved) for side in SIDES))
+        return TensorPair(
+            self._run(self._passes.reference, moved), self._run(self._passes.target, moved)
+        )
 
     def moved_along(
         self, side: SideName, element: Element

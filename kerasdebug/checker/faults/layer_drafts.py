@@ -182,7 +182,8 @@ def _return_weighted_sum(
 ) -> None:
     """Return the outputs times their gradients, whose own gradient is the one at fault."""
     fault, key, evidence = draft.fault, draft.fault.key, draft.fault.gradient
-    assert key is not None and evidence is not None
+    assert key is not None
+    assert evidence is not None
     if key.role == "weight":
         draft.gradient_at = name = weights[key.position]
         draft.inputs[name] = draft.constants.pop(name)
@@ -200,9 +201,8 @@ def _return_weighted_sum(
     for slot in filter(evidence.upstream.__contains__, fault.call.slots("out")):
         output, upstream = _output(fault.call, "outputs", slot), evidence.upstream[slot]
         output = f'keras.ops.cast({output}, "float32")' if draft.is_narrow(slot) else output
-        terms.append(
-            f"keras.ops.sum(keras.ops.multiply({output}, {draft.add_constant('upstream', upstream)}))"
-        )
+        name = draft.add_constant("upstream", upstream)
+        terms.append(f"keras.ops.sum(keras.ops.multiply({output}, {name}))")
     if not terms:
         raise Unwritable("no gradient arrives at its outputs")
     draft.body.append(f"return {' + '.join(terms)}")

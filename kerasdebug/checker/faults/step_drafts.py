@@ -72,7 +72,8 @@ def _tensors_for(draft: Draft, *nests: Any) -> Iterator[list[Any]]:
 
 
 def _draft_loss(draft: Draft, operation: OutputLoss, arguments: dict[str, Any]) -> None:
-    passes, called, activations = draft.fault.passes, [], arguments["activations"]
+    passes, activations = draft.fault.passes, arguments["activations"]
+    called: list[tuple[Any, ...]] = []
 
     def note(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         called.append((*args, *kwargs.values(), None)[:4])
@@ -86,8 +87,8 @@ def _draft_loss(draft: Draft, operation: OutputLoss, arguments: dict[str, Any]) 
         factor = float(operation.call(outputs, given, [None] * len(activations), arguments["term"]))
     if not called or any(map(keras.tree.is_nested, called[0])):
         raise Unwritable("its loss takes more than one tensor of labels or of predictions")
-    loss, *tensors = called[0]
-    labels, predicted, weights = (x if x is None else passes.backend.to_numpy(x) for x in tensors)
+    loss, (labels, predicted) = called[0][0], map(passes.backend.to_numpy, called[0][1:3])
+    weights = None if called[0][3] is None else passes.backend.to_numpy(called[0][3])
     outputs = [x for x in draft.fault.call.slots("in") if x in _slots_in(arguments["outputs"])]
     at = [np.array_equal(passes.expected_array(x), predicted, True) for x in outputs].index(True)
     predictions = _first_input(draft, outputs[at])

@@ -103,7 +103,8 @@ class UpdateChecker:
         """Return a row for each weight in `names` that has a gradient, or raise `RerunFailed`."""
         weights = {k: x for k, x in self._weights.items() if id(x) in gradients.dense}
         chosen = {k: x for k, x in weights.items() if id(x) in names}
-        rows, moves_weights = [], not chosen
+        rows: list[JudgedRow] = []
+        moves_weights = not chosen
         memory = passes.memory
         # No activations are on the accelerator now, so an update may take more than a pass.
         most = min(memory.budget // 2, _SHARES * memory.share_on(passes.target))

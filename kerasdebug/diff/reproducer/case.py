@@ -58,6 +58,7 @@ class FaultCase:
         tolerance: The largest absolute difference at which the sides agree.
         is_gradient: Whether the function's gradient at its first argument is compared.
         channel: The place along the last axis that is compared, or None for all.
+        example: The example that differs most, where it shows the fault without the others.
         definitions: The source of the user's own classes and functions that `code` needs.
         imports: The import statements that those need.
         is_from_log: Whether it was read from a log. Then it is never run.
@@ -71,6 +72,7 @@ class FaultCase:
     tolerance: float
     is_gradient: bool = False
     channel: int | None = None
+    example: int | None = None
     definitions: tuple[str, ...] = ()
     imports: frozenset[str] = field(default_factory=frozenset)
     is_from_log: bool = False

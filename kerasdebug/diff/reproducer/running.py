@@ -108,7 +108,8 @@ class SideProcesses:
     def _ask(self, side: str) -> str:
         """Return the error of one side, or nothing if it gave its values."""
         process = self._processes[side]
-        assert process.stdin and process.stdout
+        assert process.stdin
+        assert process.stdout
         with contextlib.suppress(OSError):
             process.stdin.write(os.fsencode(self._path) + b"\n")
             if answer := process.stdout.readline():

@@ -77,7 +77,7 @@ EXECUTIONS = frozenset({"eager", *(word for _, word in _COMPILED), *_LITERT_OPTI
 
 @dataclass(frozen=True)
 class Script:
-    """A reproducer's text, and the .npz file that it reads if an array is too large to write out."""
+    """A reproducer's text, and the .npz file with any arrays that are too large to write out."""
 
     text: str
     data: bytes | None

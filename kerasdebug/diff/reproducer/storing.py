@@ -12,6 +12,7 @@ import numpy as np
 from kerasdebug.arrays import Array
 from kerasdebug.diff.reproducer.case import FaultCase, ScriptSide
 from kerasdebug.diff.reproducer.script import EXECUTIONS
+from kerasdebug.diff.reproducer.shrinking import cut, with_arrays
 
 _DESCRIPTION = "case"
 _MAX_CODE = 100_000  # Characters.
@@ -22,7 +23,8 @@ _NAME = re.compile(
     | layer (\.(build_from_config|set_weights|finalize_state|weights|compute_dtype))?
     | np\.(nan|inf)
     | keras\.(Sequential|StatelessScope|config\.set_dtype_policy|tree\.flatten|ops\.[a-z0-9_.]+)
-    | keras\.layers\.(?!Lambda|Jax|Flax|Torch|TFSM|\w*Lookup|Text)[A-Z]\w*  # These load code or files.
+    # The layers that are left out can load code or files.
+    | keras\.layers\.(?!Lambda|Jax|Flax|Torch|TFSM|\w*Lookup|Text)[A-Z]\w*
     """,
     re.VERBOSE | re.ASCII,
 )
@@ -37,6 +39,9 @@ _SIDE = re.compile(r"(tensorflow|jax|torch) \S+ (mixed_)?b?float(16|32|64) ([a-z
 
 def as_stored(case: FaultCase) -> dict[str, Array] | None:
     """Return the arrays to store, or None for a case that `from_stored` would refuse."""
+    if (at := case.example) is not None:
+        examples = next(iter(case.inputs.values())).shape[0]
+        case = with_arrays(case, cut(case, 0, examples, slice(at, at + 1)))
     fields = {
         **{key: getattr(case, key) for key in ("title", "code", "tolerance", "channel")},
         "is_gradient": case.is_gradient,

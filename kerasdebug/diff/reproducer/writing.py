@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,10 +22,23 @@ from kerasdebug.diff.reproducer.shrinking import shrink
 from kerasdebug.errors import UsageError
 from kerasdebug.paths import local_path
 from kerasdebug.progress import progress
+from kerasdebug.text import printable
+
+if TYPE_CHECKING:
+    from kerasdebug.diff.report import Report
 
 NOT_RUN = "It was written from a log, and has not been run."
 
 _SHRINKING_SECONDS = 120
+
+
+def culprit_case_of(report: "Report") -> FaultCase:
+    """Return what the culprit's script is written from, or raise if there is nothing."""
+    if (culprit := report.culprit) is None:
+        raise UsageError("No row is at fault, so there is nothing to reproduce.")
+    if isinstance(case := report.culprit_case(), str):
+        raise UsageError(printable(f"There is no reproducer for {culprit.name}: {case}."))
+    return case
 
 
 def script_from_log(case: FaultCase) -> Script:
@@ -32,16 +46,19 @@ def script_from_log(case: FaultCase) -> Script:
     return write_script(case, NOT_RUN)
 
 
+def script_path(path: str | os.PathLike[str]) -> Path:
+    """Return where a script goes, or raise if that is no place for one."""
+    if (found := local_path(path, "path")).suffix != ".py":
+        raise UsageError(f"A reproducer is a Python script, so {found.name!r} must end in .py.")
+    return found
+
+
 def write_reproducer(case: FaultCase, path: str | os.PathLike[str]) -> tuple[Path, str]:
     """Save a case's script, and return its path, and why it is not known to show the fault.
 
     The reason is empty if the script was run and did show it.
     """
-    destination = local_path(path, "path")
-    if destination.suffix != ".py":
-        raise UsageError(
-            f"A reproducer is a Python script, so {destination.name!r} must end in .py."
-        )
+    destination = script_path(path)
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".kerasdebug", dir=destination.parent) as scratch:

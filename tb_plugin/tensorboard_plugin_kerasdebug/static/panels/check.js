@@ -21,7 +21,7 @@ export class CheckPanels {
 
   constructor(parts, handlers) {
     this.#parts = parts;
-    this.#handlers = handlers;
+    this.#handlers = {...handlers, onReproduce: () => this.#downloadReproducer()};
   }
 
   get resources() {
@@ -110,6 +110,16 @@ export class CheckPanels {
     // The notes under the button show the same answer; a bad selection must not become a file.
     const {error} = await request(address("selection", query)).catch((error) => ({error}));
     if (!error) h("a", {href: address("export", {...query, format}), download: true}).click();
+  }
+
+  async #downloadReproducer() {
+    const query = {run: this.#chosen.track.name, step: this.#chosen.step};
+    const answer = await request(address("reproducer", query)).catch((error) => ({
+      error: `The download failed: ${error.message}`,
+    }));
+    if (!answer.error)
+      h("a", {href: address("export", {...query, format: "py"}), download: true}).click();
+    return answer;
   }
 }
 

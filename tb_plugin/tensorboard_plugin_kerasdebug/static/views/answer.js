@@ -39,6 +39,7 @@ export function answerView(timeline, {onSelect}) {
         {},
         h("h1", {id: "answer"}, sentence(answer)),
         answer.cause && h("p", {id: "cause"}, answer.cause),
+        answer.source && h("p", {id: "source"}, h("code", {}, answer.source)),
         h(
           "p",
           {id: "coverage"},

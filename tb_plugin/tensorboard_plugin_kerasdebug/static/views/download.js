@@ -1,4 +1,4 @@
-// "Download tensor diff", and what the download holds or lacks.
+// "Download tensor diff" and "Download reproducer", and what a download holds or lacks.
 
 import {h} from "../dom.js";
 
@@ -44,4 +44,17 @@ export function selectionView(selection, step) {
     h("p", {class: "facts"}, `Values of ${selection.holds} at step ${step}.`),
     selection.notes.map((note) => h("p", {class: "note"}, note)),
   ];
+}
+
+/** `onReproduce` starts the download, and gives a note on it or an error. */
+export function reproducerView({onReproduce}) {
+  const said = h("span", {id: "reproducer-note", role: "status"});
+  const onclick = async () => {
+    const {note, error} = await onReproduce();
+    said.className = error ? "note error" : "facts";
+    said.textContent = error ?? note;
+  };
+  const title = "A script with only this layer, for a bug report";
+  const button = h("button", {id: "download-reproducer", title, onclick}, "Download reproducer");
+  return h("p", {id: "reproducer"}, button, said);
 }

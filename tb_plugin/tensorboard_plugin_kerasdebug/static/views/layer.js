@@ -5,6 +5,7 @@ import * as format from "../format.js";
 import {hasPhases} from "../rows.js";
 import {floorIndex, linear} from "../scales.js";
 import {errorScale, faultMarks, line, stepAxis, valueAxis} from "./chart.js";
+import {reproducerView} from "./download.js";
 import {neighboursView} from "./neighbours.js";
 import {badge} from "./table.js";
 import {timeFacts} from "./times.js";
@@ -42,7 +43,7 @@ export function layerHeading(name, verdict, when, noun, {onMoveStep}) {
   );
 }
 
-export function layerHeader(check, name, phase, times, {onMoveStep, onSelect}) {
+export function layerHeader(check, name, phase, times, {onMoveStep, onSelect, onReproduce}) {
   const layer = [...check.layers, ...check.step_rows].find((each) => each.name === name);
   const metrics = layer?.[phase];
   const heading = layerHeading(name, metrics?.verdict, `step ${check.step}`, "check", {onMoveStep});
@@ -62,6 +63,7 @@ export function layerHeader(check, name, phase, times, {onMoveStep, onSelect}) {
   if (metrics.harm >= 0) facts.push(`harm ${format.error(metrics.harm)}`);
   const other = phase === "forward" ? "backward" : "forward";
   const otherFault = format.isFault(format.VERDICTS.indexOf(layer[other]?.verdict));
+  const source = [layer.source, layer.source_code].filter(Boolean).join(": ");
   const tests = Object.entries(TESTS).filter(([key]) => !Number.isNaN(metrics[key]));
   const test = ([key, label]) =>
     h(
@@ -74,6 +76,8 @@ export function layerHeader(check, name, phase, times, {onMoveStep, onSelect}) {
     heading,
     h("p", {class: "facts"}, facts.filter(Boolean).join(" · ")),
     metrics.cause && h("p", {class: "cause"}, metrics.cause),
+    source && !otherFault && h("p", {id: "layer-source"}, h("code", {}, source)),
+    name === check.culprit && reproducerView({onReproduce}),
     otherFault &&
       h(
         "button",
