@@ -1,6 +1,6 @@
 """Models of stock layers that really give other numbers somewhere. No fault is planted.
 
-The culprits are model-labelled. The tests and `benchmarks/accuracy.py` run them.
+The culprits and the right sides are model-labelled. The tests and the benchmarks run them.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import numpy as np
 from keras import layers as L
 
 Built = tuple[keras.Model, Any]
+BOTH = ("reference", "target")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Case:
     """The layer at fault is always named "culprit". `until` is the last Keras that has the bug.
 
     Where it depends on the processor, `occurs` tells without kerasdebug whether this one has it.
+    `right` has the sides whose answer is correct, or defensible.
     """
 
     build: Callable[[], Built]
@@ -27,6 +29,7 @@ class Case:
     reference: str | None = None
     until: tuple[int, int] | None = None
     occurs: Callable[[], bool] = lambda: True
+    right: tuple[str, ...] = ("reference",)
 
     @property
     def name(self) -> str:
@@ -291,11 +294,11 @@ CASES = [
     Case(f16_large_variance, "mixed_float16"),
     Case(bf16_long_average, "mixed_bfloat16", occurs=sums_in_16_bits),
     Case(bf16_years, "mixed_bfloat16"),
-    Case(jax_embedding_out_of_range, "jax", reference="xla"),
-    Case(jax_maximum_tie_grad, "jax", "backward"),
-    Case(jax_celu_zero_grad, "jax", "backward"),
-    Case(jax_selu_zero_grad, "jax", "backward"),
-    Case(torch_bicubic, "torch"),
+    Case(jax_embedding_out_of_range, "jax", reference="xla", right=BOTH),
+    Case(jax_maximum_tie_grad, "jax", "backward", right=BOTH),
+    Case(jax_celu_zero_grad, "jax", "backward", right=("target",)),
+    Case(jax_selu_zero_grad, "jax", "backward", right=BOTH),
+    Case(torch_bicubic, "torch", right=BOTH),
     Case(torch_attention_padding_grad, "torch", "backward"),
     Case(old_torch_deconv_same, "torch", until=(3, 11)),
     Case(old_torch_layer_norm_offset, "torch", until=(3, 10)),

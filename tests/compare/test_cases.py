@@ -22,3 +22,6 @@ def test_the_culprit_alone_is_named(case):
         pytest.skip("this processor passes a NaN through a maximum alike on both sides")
     assert [(fault.name, fault.phase) for fault in report.faults] == [("culprit", case.phase)]
     assert "unless its output is" not in report.culprit.cause  # It needs no bisection.
+    assert report.culprit.wrong_side not in case.right
+    if len(case.right) == 1 and not np.isnan(np.float32(x)).any() and "deconv" not in case.name:
+        assert report.culprit.wrong_side is not None

@@ -98,13 +98,17 @@ def _draft_loss(draft: Draft, operation: OutputLoss, arguments: dict[str, Any]) 
     if outputs[at].mask in passes.expected.values:
         mask = passes.expected_array(outputs[at].mask).astype(np.float32)
         weights = mask if weights is None else (weights.T * mask.T).T
-    given = [draft.add_input("y", labels), predictions]
-    given += [] if weights is None else [draft.add_input("sample_weight", weights)]
-    if type(loss).__name__ == "LossFunctionWrapper":  # Keras has wrapped a function.
-        function = draft.source.expression(loss.fn)
-        draft.setup.append(f"loss = lambda y, x, w=1.0: keras.ops.mean(w * ({function})(y, x))")
+    if type(loss).__name__ == "LossFunctionWrapper":
+        # Keras has wrapped a function, which it gives floats of one rank.
+        if (*labels.shape, 1) == predicted.shape:
+            labels = labels[..., None]
+        labels, function = labels.astype(np.float32), f"({draft.source.expression(loss.fn)})"
+        terms = f'w * {function}(y, keras.ops.cast(x, "float32"))'
+        draft.setup.append(f"loss = lambda y, x, w=1.0: keras.ops.mean({terms})")
     else:
         draft.setup.append(f"loss = {draft.source.expression(loss)}")
+    given = [draft.add_input("y", labels), predictions]
+    given += [] if weights is None else [draft.add_input("sample_weight", weights)]
     _return_loss(draft, f"loss({', '.join(given)})", factor)
 
 
@@ -148,9 +152,9 @@ def _draft_update(draft: Draft, operation: Update, arguments: dict[str, Any], re
         for k in held.keys() & arguments["state"].keys():
             held[k].assign(values_of(arguments["state"][k]))
     draft.dtypes = draft.dtypes_of(slot)
-    state = [
-        draft.add_constant("state", passes.backend.to_numpy(x.value)) for x in optimizer.variables
-    ]
+    # The copy also lists the variables that it was first made with.
+    variables = [x for x in optimizer.variables if any(x is each for each in held.values())]
+    state = [draft.add_constant("state", passes.backend.to_numpy(x.value)) for x in variables]
     draft.setup += [
         f"variable = keras.Variable({draft.add_constant('initial', values_of(slot))}, dtype=dtype)",
         f"optimizer = {draft.source.expression(optimizer)}",
@@ -176,9 +180,7 @@ def _draft_update(draft: Draft, operation: Update, arguments: dict[str, Any], re
     ).pair()
     watched = "variable"
     if state_key:
-        watched = (
-            f"optimizer.variables[{[*map(id, optimizer.variables)].index(id(held[state_key]))}]"
-        )
+        watched = f"optimizer.variables[{[*map(id, variables)].index(id(held[state_key]))}]"
     draft.body += [
         f'old = keras.ops.cast({watched}, "float32") + 0',
         "optimizer.apply([gradient], [variable])",

@@ -74,7 +74,7 @@ class ScriptSource:
             names = inspect.signature(kind.__init__).parameters
             config = {x: getattr(owner, x) for x in names if x in vars(owner)} | config
         for key, value in config.items():
-            held = getattr(owner, key, None)
+            held = getattr(owner, key, getattr(owner, f"_{key}", None))
             # A config has only the name of a function, and only the class name of an object.
             if isinstance(value, dict | str) and callable(held) and not _is_named(held, value):
                 config[key] = held
