@@ -35,7 +35,7 @@ _WHOLE_ELEMENTS = 2**16
 # The key of the culprit's reproducer among the rows' indices, and the reasons for having none.
 _CASE = "reproducer"
 _WHY_NO_CASE = {
-    None: 'its values were not stored. DiffCallback(tensors="faults") stores them',
+    None: 'nothing was stored for it. DiffCallback(tensors="faults") would store it',
     "max_bytes": "there was no room for its weights. A larger max_bytes= would store them",
     "not_stock": "a log holds one only for a stock layer. A report from compare can write others",
 }

@@ -73,7 +73,7 @@ def test_reading_a_script_from_a_log_starts_no_keras_and_no_process(tmp_path):
     ("is_stock", "options", "reason"),
     [
         (False, {}, "only for a stock layer"),
-        (True, {"tensors": None}, "its values were not stored"),
+        (True, {"tensors": None}, "nothing was stored for it"),
         (True, {"max_bytes": 5000}, "A larger max_bytes="),
     ],
 )
