@@ -11,14 +11,12 @@ from kerasdebug.capture.step.losses import BatchMetrics
 from kerasdebug.capture.step.update import Update
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.step.passes import without_shortcut
-from kerasdebug.diff.judging.arithmetic import Arithmetic
 from kerasdebug.diff.judging.questions import RerunFailed
-from kerasdebug.diff.records import Side
 from kerasdebug.recording.step_keys import CallKeys, StepKeys
-from kerasdebug.targets.protocol import Target
+from kerasdebug.targets.protocol import Target, TargetWrapper
 
 
-class StepRecorder(Target):
+class StepRecorder(TargetWrapper):
     """Takes the reference's place in a check of a step, and is asked just what `verify` will ask.
 
     Attributes:
@@ -31,21 +29,6 @@ class StepRecorder(Target):
         self.arrays: dict[str, Array] = {}
         self._backend, self._place, self._keys = backend, place, StepKeys(numbers)
         self._last: dict[str, CallKeys] = {}
-
-    @property
-    def side(self) -> Side:
-        return self._place.side
-
-    @property
-    def is_eager(self) -> bool:
-        return self._place.is_eager
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return self._place.arithmetic
-
-    def variable_dtypes(self) -> dict[int, str]:
-        return self._place.variable_dtypes()
 
     def in_float32(self) -> Target:
         raise RerunFailed("only the step itself is recorded")

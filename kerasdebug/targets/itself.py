@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from kerasdebug.capture.backend import Backend
 from kerasdebug.capture.calls import Trace
-from kerasdebug.diff.judging.arithmetic import Arithmetic
 from kerasdebug.diff.judging.questions import SelfCheck
 from kerasdebug.diff.records import Side
 from kerasdebug.targets.local import LocalTarget
-from kerasdebug.targets.protocol import Target
+from kerasdebug.targets.protocol import TargetWrapper
 
 _MEANINGS = {
     "single": "one example at a time",
@@ -25,10 +24,11 @@ def labelled(side: Side, word: SelfCheck) -> Side:
     return replace(side, detail="; ".join(filter(None, parts)))
 
 
-class SameModel(Target):
+class SameModel(TargetWrapper):
     """Runs the model in the reference's own `place`, but for the one thing that a word names."""
 
     self_check: SelfCheck
+    _place: LocalTarget
 
     def __init__(self, backend: Backend, place: LocalTarget) -> None:
         self._backend, self._place = backend, place
@@ -37,17 +37,6 @@ class SameModel(Target):
     @functools.cached_property
     def side(self) -> Side:
         return labelled(self._place.side, self.self_check)
-
-    @property
-    def is_eager(self) -> bool:
-        return self._place.is_eager
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return self._place.arithmetic
-
-    def variable_dtypes(self) -> dict[int, str]:
-        return self._place.variable_dtypes()
 
     def in_float32(self) -> "SameModel":
         place = self._place.in_float32()

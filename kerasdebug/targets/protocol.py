@@ -121,3 +121,24 @@ class Target(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what garbage collection would free too late, such as a process."""
+
+
+class TargetWrapper(Target):
+    """Runs in another target's place, and is described as that one is."""
+
+    _place: Target
+
+    @property
+    def side(self) -> Side:
+        return self._place.side
+
+    @property
+    def is_eager(self) -> bool:
+        return self._place.is_eager
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self._place.arithmetic
+
+    def variable_dtypes(self) -> dict[int, str]:
+        return self._place.variable_dtypes()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from kerasdebug.capture.subject import writable_variables
 from kerasdebug.checker.passes import Passes
-from kerasdebug.checker.step.names import unique
+from kerasdebug.checker.step.names import row_name, unique
 from kerasdebug.checker.step.rows import RowSpec, SharedCall, StepRow
 from kerasdebug.diff.judging.outcomes import Outcome
 
@@ -37,7 +37,7 @@ def added_loss_rows(
     """Yield a row for each of these layers that adds a loss."""
     for name, call in passes.expected.calls.items():
         if name in layers and (slots := call.slots("loss")):
-            row, kind = f"loss:add_loss:{passes.label(name)}", type(call.operation).__name__
+            row, kind = row_name("added loss", passes.label(name)), type(call.operation).__name__
             tensors = dict.fromkeys(slots, "its value")
             spec = RowSpec(row, "added loss", kind, tensors, total_loss=total_loss)
             yield StepRow(SharedCall(passes, name), spec, layers[name])

@@ -18,7 +18,7 @@ from kerasdebug.checker.backward.flow import Flow
 from kerasdebug.checker.backward.runner import BackwardRunner
 from kerasdebug.checker.faults.fault import Fault
 from kerasdebug.checker.passes import Passes, as_rerun
-from kerasdebug.checker.step.names import unique
+from kerasdebug.checker.step.names import row_name, unique
 from kerasdebug.checker.step.passes import (
     Operand,
     StepCalls,
@@ -92,7 +92,7 @@ class LossChecker:
     ) -> tuple[list[JudgedRow], dict[int, Array]]:
         """Return a row for each of these weights' regularizers, and their gradients by `id`."""
         named = {
-            f"loss:regularizer:{name}": x
+            row_name("regularizer", name): x
             for name, x in weights.items()
             if id(x) in self._regularizers
         }

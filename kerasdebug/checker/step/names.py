@@ -4,6 +4,14 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from kerasdebug.capture.calls import Call
+from kerasdebug.diff.judging.questions import StepKind
+
+_PREFIXES = {"regularizer": "loss:regularizer", "added loss": "loss:add_loss"}
+
+
+def row_name(kind: StepKind, owner: str) -> str:
+    """Return the name of a row of the step, given the layer or the weight that it belongs to."""
+    return f"{_PREFIXES.get(kind, kind)}:{owner}"
 
 
 def unique(name: str, taken: Container[str]) -> str:

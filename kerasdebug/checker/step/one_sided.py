@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NoReturn
 
 from kerasdebug.checker.passes import Passes
+from kerasdebug.checker.step.names import row_name
 from kerasdebug.checker.step.results import PARTS, JudgedRow
 from kerasdebug.diff.judging.forward import judge_rows
 from kerasdebug.diff.judging.limits import FORMATS, Limits, NumberFormat
@@ -12,18 +13,18 @@ from kerasdebug.diff.judging.questions import Key, Row
 from kerasdebug.diff.records import LayerDiff
 from kerasdebug.targets.protocol import OneSided
 
-# For each kind: how its row's name starts, the class that a report shows, and the cause.
+# For each kind: the class that a report shows and the cause.
 _WORDS = {
-    "regularizer": ("loss:regularizer", "Regularizer", "only the {} regularizes this weight."),
-    "added loss": ("loss:add_loss", "Loss", "only on the {} does this layer add a loss."),
-    "update": ("update", "Optimizer", "only the {} trains this weight; the other has frozen it."),
+    "regularizer": ("Regularizer", "only the {} regularizes this weight."),
+    "added loss": ("Loss", "only on the {} does this layer add a loss."),
+    "update": ("Optimizer", "only the {} trains this weight; the other has frozen it."),
 }
 
 
 class _OneSidedRow(Row):
     def __init__(self, part: OneSided, owner: str) -> None:
-        prefix, self.class_name, cause = _WORDS[part.kind]
-        self.name, self.kind = f"{prefix}:{owner}", part.kind
+        self.class_name, cause = _WORDS[part.kind]
+        self.name, self.kind = row_name(part.kind, owner), part.kind
         self.setup_difference = cause.format(part.side)
 
     @property

@@ -9,10 +9,9 @@ from kerasdebug.capture.calls import Plan, Slot, StepOperation, Template, Tensor
 from kerasdebug.capture.subject import EntryCall, Subject, layers_of
 from kerasdebug.checker.passes import Passes, as_rerun
 from kerasdebug.checker.sides import Sides
-from kerasdebug.diff.judging.arithmetic import Arithmetic, Product
+from kerasdebug.diff.judging.arithmetic import Product
 from kerasdebug.diff.judging.limits import coarsest
-from kerasdebug.diff.records import Side
-from kerasdebug.targets.protocol import Target
+from kerasdebug.targets.protocol import Target, TargetWrapper
 
 # For each row: its operation, and its keyword arguments with an `Operand` for each tensor.
 StepCalls = Mapping[str, tuple[StepOperation, Mapping[str, Any]]]
@@ -149,24 +148,12 @@ def _widened(dtypes: Mapping[Slot, str]) -> dict[Slot, str]:
     return {slot: "float32" if coarsest([x]).is_narrow else x for slot, x in dtypes.items()}
 
 
-class _InDtypes(Target):
+class _InDtypes(TargetWrapper):
     """A side that is given some inputs in the dtypes in which its own model would produce them."""
 
     def __init__(self, place: Target, dtypes: Mapping[Slot, str]) -> None:
         self.dtypes, self._place = dtypes, place
         self.self_check, self.is_recorded = place.self_check, place.is_recorded
-
-    @property
-    def side(self) -> Side:
-        return self._place.side
-
-    @property
-    def is_eager(self) -> bool:
-        return self._place.is_eager
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return self._place.arithmetic
 
     def run(self, subject: Subject, plan: Plan) -> Trace:
         return self._place.run(self._cast(subject), plan)

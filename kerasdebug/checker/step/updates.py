@@ -15,6 +15,7 @@ from kerasdebug.capture.step.update import OTHERS, Update
 from kerasdebug.checker.backward.flow import Flow
 from kerasdebug.checker.passes import Passes, as_rerun
 from kerasdebug.checker.splitting import bytes_of
+from kerasdebug.checker.step.names import row_name
 from kerasdebug.checker.step.passes import Operand, StepPasses, weight_dtypes
 from kerasdebug.checker.step.results import JudgedRow, judged, rows_of
 from kerasdebug.checker.step.rows import RowSpec
@@ -205,7 +206,7 @@ class UpdateChecker:
             old = {slot: step.plain.values[x] for slot, x in zip(tensors, before, strict=True)}
             shortcuts = ["sparse"] if name in given["lookups"] else []
             yield RowSpec(
-                f"update:{names[id(weight)]}",
+                row_name("update", names[id(weight)]),
                 "update",
                 type(inner).__name__,
                 tensors,
