@@ -235,10 +235,10 @@ def half(target, reference=X, **answers):
 
 CAUSES = [
     (FakeRow(X, X[:2]), "wrong", "shape (2, 4) on the target and (16, 4) on the reference"),
-    (FakeRow(X, 1.5 * X), "wrong", "differs by 50% from the same inputs; run it alone"),
+    (FakeRow(X, 1.5 * X), "wrong", "differs by 50% from the same inputs."),
     (FakeRow(X, 1.5 * X, known_difference="its rate differs"), "wrong", "50%; its rate differs"),
     (FakeRow(X, 1.5 * X, fused_layers=["a", "b"]), "wrong", "together with a and b, its output"),
-    (FakeRow(X, NAN), "nonfinite", "the reference has 0 and the target 1); run it alone"),
+    (FakeRow(X, NAN), "nonfinite", "the reference has 0 and the target 1)."),
     (FakeRow(NAN, X), "nonfinite", "find out why the reference has them first"),
     (FakeRow(X, 1.1 * X, sensitivity=noise(0.1)), "precision", "formula is unstable in float32"),
     (FakeRow(X + 1j * X, X - 1j * X, sensitivity=noise(1e-4)), "wrong", "differs by 141%"),

@@ -24,6 +24,16 @@ def shrink(case: FaultCase, shows_fault: Callable[[FaultCase], bool]) -> FaultCa
         case = candidate if is_kept else case
         return is_kept
 
+    def simplify(change: Callable[[Array], Data], arrays: Mapping[str, Data]) -> None:
+        """Try a change on all of these arrays at once, and then on each by itself."""
+        floats = {k: x for k, x in arrays.items() if isinstance(x, np.ndarray) and _is_varied(x)}
+        changes = {k: new for k, x in floats.items() if (new := change(x)) is not x}
+        if not tried(changes) and len(changes) > 1:
+            for name, values in changes.items():
+                tried({name: values})
+
+    # Weights go first, since a whole batch is far likelier to show the fault with others too.
+    simplify(_as_random, {name: x for name, x in case.arrays.items() if is_weight(name)})
     # A single number fits outputs of any shape, which leaves the inputs free to change theirs.
     tried({x: np.ones((), np.float32) for x in case.constants if x.startswith("upstream")})
     for axis in range(max(map(np.ndim, _of_the_batch(case).values()), default=0)):
@@ -34,12 +44,8 @@ def shrink(case: FaultCase, shows_fault: Callable[[FaultCase], bool]) -> FaultCa
                 if not any(tried(cut(case, axis, size, part)) for part in parts):
                     break
                 size = half
-    for simplify in (_as_random, _with_few_digits):
-        changes = {name: simplify(x) for name, x in case.arrays.items() if _is_varied(x)}
-        changes = {name: x for name, x in changes.items() if x is not case.arrays[name]}
-        if not tried(changes) and len(changes) > 1:
-            for name, values in changes.items():
-                tried({name: values})
+    simplify(_as_random, _of_the_batch(case))
+    simplify(_with_few_digits, case.arrays)
     return case
 
 
@@ -64,19 +70,17 @@ def _of_the_batch(case: FaultCase) -> dict[str, Array]:
     return {name: x for name, x in arrays if isinstance(x, np.ndarray) and not is_weight(name)}
 
 
-def _is_varied(values: Data) -> bool:
-    return isinstance(values, np.ndarray) and values.dtype == np.float32 and not is_uniform(values)
+def _is_varied(values: Array) -> bool:
+    return values.dtype == np.float32 and not is_uniform(values)
 
 
-def _as_random(values: Data) -> Data:
-    assert isinstance(values, np.ndarray)
+def _as_random(values: Array) -> Data:
     if values.size <= _FEW_VALUES or not np.isfinite(values).all():
         return values
     return RandomArray(values.shape, float(values.mean()), float(values.std(dtype=np.float64)))
 
 
-def _with_few_digits(values: Data) -> Data:
-    assert isinstance(values, np.ndarray)
+def _with_few_digits(values: Array) -> Data:
     if values.size > 100 * _FEW_VALUES:
         return values
     short = [float(f"{x:.{_DIGITS}g}") for x in values.flat]
