@@ -12,7 +12,7 @@ HUB_VENV ?= .venv-hub
 HUB_MODELS ?= $(addprefix hub/,DistilBert GPT2 Llama Gemma T5 Whisper ViT ResNet ResNet-18)
 
 .PHONY: demo test test-quick test-thorough test-gpu test-oldest pytest lint browser clean
-.PHONY: benchmarks benchmark-hub
+.PHONY: benchmarks benchmark-hub benchmark-cure
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py --log-dir logs/demo
@@ -69,6 +69,9 @@ benchmark-hub: $(HUB_VENV)/.hub
 		--models $(HUB_MODELS) --targets jax torch mixed_float16 mixed_bfloat16
 	$(HUB_VENV)/bin/python -m benchmarks.porting
 
+benchmark-cure: $(HUB_VENV)/.hub
+	KERAS_BACKEND=tensorflow $(HUB_VENV)/bin/python -m benchmarks.cure resnet18 distilgpt2
+
 clean:
 	rm -rf .venv .venv-oldest .venv-hub build dist *.egg-info .*_cache .hypothesis
 
@@ -89,7 +92,7 @@ $(VENV)/.test: setup.py | $(BIN)/python
 # which would choose the version of TensorFlow.
 $(HUB_VENV)/.hub: setup.py
 	$(PYTHON) -m venv $(HUB_VENV)
-	$(HUB_VENV)/bin/python -m pip install -q -e ".[jax,torch,benchmarks]" $(PINS) \
+	$(HUB_VENV)/bin/python -m pip install -q -e ".[jax,torch,litert,benchmarks]" $(PINS) \
 		keras==3.15.1 regex sentencepiece tokenizers transformers
 	$(HUB_VENV)/bin/python -m pip install -q --no-deps keras-hub==0.32.0
 	touch $@

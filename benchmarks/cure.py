@@ -37,7 +37,7 @@ _TEXTS = (
     "The home side scored twice in the last ten minutes to win the match, and the crowd, which had "
     "been silent for most of the afternoon, stayed in the stadium and sang until it was dark.",
     "If the program does not start, check that the file is in the right folder and that you are "
-    "allowed to read it. Then restart the computer, and send us the message that you see on screen.",
+    "allowed to read it. Then restart the computer, and send us the message that you see.",
     "The old bridge was built in 1874 to carry coal from the mines to the coast. It was closed to "
     "trains after the war, and today it is part of a footpath that runs the length of the valley.",
 )

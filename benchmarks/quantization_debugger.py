@@ -14,6 +14,23 @@ SUSPICIOUS = 0.7
 
 def suspects(model, x) -> list[str]:
     """The rows of the layers that the debugger flags, calibrated and run on `x`."""
+    return _rows_of(model, _flagged(_debugger(model, x)))
+
+
+def selectively_quantized(model, x) -> tuple[bytes, list[str]]:
+    """The file that its guide's recipe gives, which denies what is flagged, and those rows."""
+    debugger = _debugger(model, x)
+    flagged = _flagged(debugger)
+    debugger.options = tf.lite.experimental.QuantizationDebugOptions(denylisted_nodes=flagged)
+    return debugger.get_nondebug_quantized_model(), _rows_of(model, flagged)
+
+
+def quantized(model, x) -> bytes:
+    """The file with no layer denied."""
+    return _converter(model, x).convert()
+
+
+def _converter(model, x):
     batch = [np.asarray(leaf) for leaf in keras.tree.flatten(x)]
     specs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in batch]
 
@@ -24,18 +41,29 @@ def suspects(model, x) -> list[str]:
     converter = tf.lite.TFLiteConverter.from_concrete_functions([serve.get_concrete_function()])
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
     converter.representative_dataset = lambda: [batch]
-    debugger = tf.lite.experimental.QuantizationDebugger(
-        converter=converter, debug_dataset=lambda: [batch]
+    return converter
+
+
+def _debugger(model, x):
+    converter = _converter(model, x)
+    return tf.lite.experimental.QuantizationDebugger(
+        converter=converter, debug_dataset=converter.representative_dataset
     )
+
+
+def _flagged(debugger) -> list[str]:
     debugger.run()
     table = io.StringIO()
     debugger.layer_statistics_dump(table)
-    flagged = [
+    return [
         row["tensor_name"]
         for row in csv.DictReader(io.StringIO(table.getvalue()))
         if float(row["mean_squared_error"]) ** 0.5 > SUSPICIOUS * float(row["scale"])
     ]
-    return list(dict.fromkeys(_row_of(model, tensor) for tensor in flagged))
+
+
+def _rows_of(model, tensor_names):
+    return list(dict.fromkeys(_row_of(model, name) for name in tensor_names))
 
 
 def _row_of(model, tensor_name):

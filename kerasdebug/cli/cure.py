@@ -52,10 +52,10 @@ def run(args: argparse.Namespace) -> int:
             print(json.dumps(_as_json(found, saved), indent=2))
         else:
             print(found)
-            if saved or (report.ok and not file):
-                print(
-                    printable(f"Wrote {saved}." if saved else f"--save writes the {suffix} file.")
-                )
+            if saved:
+                print(printable(f"Wrote {saved}."))
+            elif found.keep_float32 and not file:
+                print(f"To write the cured model, add --save cured{suffix}.")
     if report.faults or report.output.verdict in FAULTS:
         return 1
     return 0 if report.ok else 3

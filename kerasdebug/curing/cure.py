@@ -1,13 +1,13 @@
 """`cure`: the fewest layers to keep in float32, so that a check in 16 bits or int8 passes."""
 
 import math
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kerasdebug.capture.backend import load_backend
+from kerasdebug.capture.calls import Trace
 from kerasdebug.capture.entries import build_for_input
 from kerasdebug.capture.generators import own_generators_restored
 from kerasdebug.capture.subject import Subject
@@ -22,7 +22,7 @@ from kerasdebug.curing.trials import Trials
 from kerasdebug.curing.words import precision_words
 from kerasdebug.diff.render import headline
 from kerasdebug.diff.report import Report
-from kerasdebug.errors import KerasDebugWarning, ReloadFailed
+from kerasdebug.errors import ReloadFailed, UsageError
 from kerasdebug.other_libraries import require_keras_model
 from kerasdebug.targets.local import PLAIN, LocalTarget
 from kerasdebug.targets.precision import variable_dtypes
@@ -54,14 +54,10 @@ def cure(model: Any, x: Any, target: str, *, y: Any = None) -> Cure:
         UsageError: An argument is wrong, or the target can't really run.
     """
     require_keras_model(model, "cure")
-    words, backend = precision_words(target, "target"), load_backend()
+    words = precision_words(target, "target")
     require_labels_fit(model, y, None)
-    build_for_input(backend, model, x)
-    has_labels = y is not None
-    subject = subject_of(backend, model, whole_batch(model, x, y, None), has_labels, has_labels)
-    with own_generators_restored(subject.layers):
-        plain = LocalTarget(backend, model, PLAIN)
-        graph = LayerGraph(subject, run_reference(plain, subject), not words.precision)
+    graph = LayerGraph(*_plain_pass(model, x, y), is_quantized=not words.precision)
+    subject = graph.subject
     trials = Trials(graph, x, y, words)
     first = trials.keeping(())
     assert first.report is not None
@@ -71,22 +67,24 @@ def cure(model: Any, x: Any, target: str, *, y: Any = None) -> Cure:
     except Incurable as why:
         report = compare(model, x, target, y=y)
         summary = f"No cure was found for {target}. {why}"
+        if y is not None and words.precision in ("float16", "bfloat16"):
+            summary += f" To train, try mixed_{words.precision}, which keeps weights in float32."
         return Cure([], report, summary, [], before, None, trials.checks)
 
     kept, content, no_file = graph.ids(keep), trials.exported, ""
     if words.precision:
         try:
-            content, loaded = files.keras_file(subject, _policies(subject, words, kept))
+            policies = _policies(subject, words, kept)
+            content, loaded = files.keras_file(subject, policies)
+            files.require_policies(graph.calls, policies, _plain_pass(loaded, x, y)[1])
             report = files.check_keras_file(model, x, y, words, loaded)
             if not report.ok:
                 raise ReloadFailed(f"The saved model differs from this one: {headline(report)}")
-        except ReloadFailed as error:
+        except UsageError as error:
             content, no_file = b"", str(error)
             report = compare(model, x, target, y=y, keep_float32=keep)
     else:
         report = files.check_tflite_file(model, x, content)
-    if report.note and not (no_file or words.backend):  # `compare` has warned of the others.
-        warnings.warn(report.note, KerasDebugWarning, stacklevel=2)
     size = _weight_bytes(subject, words, kept) if words.precision else len(content)
     return Cure(
         keep,
@@ -96,10 +94,21 @@ def cure(model: Any, x: Any, target: str, *, y: Any = None) -> Cure:
         before,
         _figures(report, size),
         trials.checks,
-        wording.notes(subject, words.precision, has_labels, no_file),
+        [
+            *wording.notes(subject, words.precision, y is not None, no_file),
+            *filter(None, [report.note]),
+        ],
         content,
         ".keras" if words.precision else ".tflite",
     )
+
+
+def _plain_pass(model: Any, x: Any, y: Any) -> tuple[Subject, Trace]:
+    backend, has_labels = load_backend(), y is not None
+    build_for_input(backend, model, x)
+    subject = subject_of(backend, model, whole_batch(model, x, y, None), has_labels, has_labels)
+    with own_generators_restored(subject.layers):
+        return subject, run_reference(LocalTarget(backend, model, PLAIN), subject)
 
 
 def _figures(report: Report, size: int) -> Figures:

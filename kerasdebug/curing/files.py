@@ -9,13 +9,13 @@ from typing import Any
 
 import keras
 
+from kerasdebug.capture.calls import Call, Trace
 from kerasdebug.capture.generators import copied_generators
 from kerasdebug.capture.subject import Subject
 from kerasdebug.checker.compare import check_once, compare
 from kerasdebug.checker.options import Options
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import ReloadFailed, brief
-from kerasdebug.targets.local import computing_layers
 from kerasdebug.targets.precision import own_policy, policies_set
 from kerasdebug.targets.request import Request
 from kerasdebug.targets.words import Words
@@ -47,14 +47,19 @@ def keras_file(subject: Subject, policies: Mapping[int, str]) -> tuple[bytes, An
                 loaded = keras.saving.load_model(path, custom_objects=custom, safe_mode=False)
         except Exception as error:
             raise ReloadFailed(f"The saved model doesn't load again ({brief(error)}).") from error
-        content = path.read_bytes()
-    for layer, twin in zip(computing_layers(subject.model), computing_layers(loaded), strict=False):
-        if (wanted := policies.get(id(layer))) and own_policy(twin) != wanted:
+        return path.read_bytes(), loaded
+
+
+def require_policies(calls: Mapping[str, Call], policies: Mapping[int, str], loaded: Trace) -> None:
+    """Raise `ReloadFailed` if a layer of the loaded model has another policy than it was given."""
+    # By their order, since a layer that its parent makes gets a new automatic name.
+    for call, twin in zip(calls.values(), loaded.calls.values(), strict=False):
+        wanted = None if call.is_graph else policies.get(id(call.operation))
+        if wanted and (found := own_policy(twin.operation)) != wanted:
             raise ReloadFailed(
-                f"A .keras file doesn't hold the dtype of {layer.name!r}, which loads in "
-                f"{own_policy(twin)} and not in {wanted}: the code that makes this layer sets it."
+                f"A .keras file loads {call.operation.name!r} in {found} and not in {wanted}, "
+                "since the code that makes that layer sets its dtype."
             )
-    return content, loaded
 
 
 def check_keras_file(model: Any, x: Any, y: Any, words: Words, loaded: Any) -> Report:

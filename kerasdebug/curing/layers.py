@@ -25,8 +25,8 @@ class LayerGraph:
     """
 
     def __init__(self, subject: Subject, trace: Trace, is_quantized: bool) -> None:
-        self.model, self.calls = subject.model, trace.calls
-        self._members, self._is_quantized = subject.members, is_quantized
+        self.subject, self.model, self.calls = subject, subject.model, trace.calls
+        self._is_quantized = is_quantized
         self._feeders: dict[str, set[str]] = defaultdict(set)
         self._readers: dict[str, set[str]] = defaultdict(set)
         points = Points(trace)
@@ -90,7 +90,8 @@ class LayerGraph:
     def _depends_on(self, call: Call, parent: Call) -> bool:
         # A stock layer, such as MultiHeadAttention, hands its own dtype to its sublayers.
         is_stock = is_keras_code(type(parent.operation)) and not parent.is_graph
-        return id(call.operation) not in self._members or (is_stock and not self._is_quantized)
+        is_made_in_call = id(call.operation) not in self.subject.members
+        return is_made_in_call or (is_stock and not self._is_quantized)
 
 
 def _has_float_policy(operation: Any) -> bool:

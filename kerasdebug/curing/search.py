@@ -36,17 +36,17 @@ def _enough_layers(graph: LayerGraph, trials: Trials) -> list[str]:
         for row in stubborn * reach:
             added |= dict.fromkeys(graph.around(row, [*harms, *added]), -1.0)
         if not added:
-            ranked = [row.name for row in trial.report.by_harm] if trial.report else []
+            ranked = [row.name for row in trial.report.by_harm] if trial.report is not None else []
             rows = [*filter(graph.calls.__contains__, ranked), *reversed(list(graph.calls))]
             added = dict.fromkeys(graph.not_kept(rows, harms)[:reach], -1.0)
         if not added:
-            why = f" {headline(trial.report)}" if trial.report else ""
+            why = f" {headline(trial.report)}" if trial.report is not None else ""
             raise Incurable(f"The check fails even with every layer kept in float32.{why}")
         # Doubling keeps the number of checks small where many layers are needed.
         reach *= 2 if min(added.values()) < 0 else 1
         harms |= added
     # A block comes before the layers in it, which may be enough by themselves.
-    return sorted(reversed(harms), key=lambda name: (name.count("/"), harms[name]))
+    return sorted(harms, key=lambda name: (name.count("/"), harms[name]))
 
 
 def _require_precision_is_the_cause(trial: Trial, in_float32: Trial) -> None:

@@ -9,6 +9,8 @@ from kerasdebug.diff.render import headline
 from kerasdebug.diff.report import Report
 from kerasdebug.text import count
 
+_MOST_HARMFUL = 3
+
 
 def summary(graph: LayerGraph, keep: list[str], target: str, before: Report, after: Report) -> str:
     """Return the answer in a sentence or two."""
@@ -19,7 +21,12 @@ def summary(graph: LayerGraph, keep: list[str], target: str, before: Report, aft
     culprit = before.culprit
     fault = f"{culprit.name} {culprit.symptom}" if culprit else "the outputs differ"
     layers = count(len(graph.outermost(keep)), "layer")
-    return f"Keep {layers} in float32, and the check on {target} passes. Otherwise, {fault}."
+    answer = f"Keep {layers} in float32, and the check on {target} passes. Otherwise, {fault}."
+    if after.output.cause:  # A model can pass and still be far off, which mustn't go unsaid.
+        harmful = ", ".join(row.name for row in after.by_harm[:_MOST_HARMFUL])
+        answer += f" Even so, {after.output.cause}"
+        answer += f" The most harmful layers left are {harmful}." if harmful else ""
+    return answer
 
 
 def changes(graph: LayerGraph, keep: list[str], precision: str | None) -> list[str]:
@@ -28,8 +35,9 @@ def changes(graph: LayerGraph, keep: list[str], precision: str | None) -> list[s
         return []
     calls = graph.outermost(keep)
     if precision is None:
-        kinds = {x.name: f"  # {type(x.operation).__name__}" for x in graph.calls.values()}
-        return ["keep_float32 = [", *(f'    "{x}",{kinds.get(x, "")}' for x in keep), "]"]
+        kinds = {x.name: type(x.operation).__name__ for x in calls}
+        listed = (f'    "{x}",  # {kinds.get(x, "its own code")}' for x in keep)
+        return ["keep_float32 = [", *listed, "]"]
     lines = [f'keras.config.set_dtype_policy("{precision}")  # before the model is made']
     lines += map(_constructor, calls)
     ids = graph.ids(keep)
@@ -63,4 +71,8 @@ def notes(subject: Subject, precision: str | None, has_labels: bool, no_file: st
     found = [f"There is no file to save, so change the model's code. {no_file}"] if no_file else []
     if precision.startswith("mixed_"):
         found.append("The size is that of the weights, which a mixed policy stores in float32.")
-    return found if has_labels else [*found, "Only inference was checked. Labels add training."]
+    return (
+        found
+        if has_labels
+        else [*found, "Only inference was checked: give labels to check training too."]
+    )

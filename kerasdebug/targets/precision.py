@@ -42,7 +42,7 @@ def variable_dtypes(layers: Iterable[Any], policies: Mapping[int, str]) -> dict[
 def policies_set(
     layers: Iterable[Any], policies: Mapping[int, str]
 ) -> AbstractContextManager[None]:
-    """Give layers these policies for a while, so that their configs have them. It is not for a pass."""
+    """Give layers these policies in their configs, for saving. A pass needs a `Recast`."""
     chosen = (x for x in layers if id(x) in policies and not isinstance(x, keras.layers.InputLayer))
     return borrow([(x, {LAYER_POLICY: keras.DTypePolicy(policies[id(x)])}) for x in chosen])
 

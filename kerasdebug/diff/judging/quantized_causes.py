@@ -11,7 +11,7 @@ from kerasdebug.diff.quantization import Quantization
 from kerasdebug.text import as_number, as_share
 
 _CALIBRATE = "calibrate on data like this batch"
-_KEEP_FLOAT = "or leave it unquantized"
+_KEEP_FLOAT = "or leave it unquantized (see kerasdebug.cure)"
 
 
 def too_coarse(scale: Quantization, measured: Measurement, error: float) -> Judgement:
@@ -49,7 +49,7 @@ def amplified(scale: Quantization, measured: Measurement, harm: float) -> Judgem
     cause = (
         f"rounding moves its output by only {as_share(measured.error)}, but that alone moves the "
         f"model's by {as_share(harm)}; later layers need finer values, as a logarithm or a "
-        "division does near zero, so leave it and them unquantized."
+        "division does near zero, so leave it and them unquantized (see kerasdebug.cure)."
     )
     return Judgement("precision", f"is too coarse in {scale.name} for what follows", cause)
 

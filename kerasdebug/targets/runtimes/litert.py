@@ -1,7 +1,7 @@
 """Runs a `.tflite` model."""
 
-import contextlib
 import copy
+import functools
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kerasdebug.arrays import Array
+from kerasdebug.capture.intercept import intercept
 from kerasdebug.internals.litert import operators_of, quantizer
 from kerasdebug.structure.extras import import_extra
 from kerasdebug.targets.runtimes.program import (
@@ -50,7 +51,7 @@ def convert(function: Any, batch: list[Array], word: str) -> bytes:
         sample = batch if concrete.variables else dict(zip(names, batch, strict=True))
         converter.representative_dataset = lambda: [sample]
     try:
-        with _skipping_kept_layers(concrete.graph):
+        with intercept(*quantizer(), functools.partial(_quantize, concrete.graph)):
             return bytes(converter.convert())
     except Exception as error:
         # It names the kinds of operation that it lacks, but not where they are.
@@ -58,21 +59,47 @@ def convert(function: Any, batch: list[Array], word: str) -> bytes:
         raise ValueError("\n".join([str(error), *places])) from error
 
 
-def _skipping_kept_layers(graph: Any) -> contextlib.AbstractContextManager[None]:
-    # Here, since reading a target's words must not import Keras.
-    from kerasdebug.capture.intercept import intercept
-    from kerasdebug.targets.runtimes.selective import has_marks, kept_tensors
+def _quantize(graph: Any, original: Any, calibrated: bytes, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for the converter's last step, so that it leaves out the kept layers."""
+    model = libraries()[1].ModelT.InitFromPackedBuf(calibrated, 0)
+    main, largest = model.subgraphs[0], np.finfo(np.float32).max
+    ranges = (x for x in (tensor.quantization for tensor in main.tensors) if x is not None)
+    infinite = [x for x in ranges if x.min is not None and np.isinf([x.min, x.max]).any()]
+    for found in infinite:  # They would take the whole process down.
+        found.min, found.max = np.clip([found.min, found.max], -largest, largest)
+    denied = _name_kept_operators(graph, model)
+    content = _packed(model, len(calibrated)) if denied or infinite else calibrated
+    return original(content, *args, **kwargs, denylisted_nodes=denied)
 
-    def quantize(original: Any, calibrated: bytes, *args: Any, **kwargs: Any) -> Any:
-        model = libraries()[1].ModelT.InitFromPackedBuf(calibrated, 0)
-        main, names = model.subgraphs[0], [x.name.decode() for x in model.subgraphs[0].tensors]
-        made = [names[at] for operator in main.operators or () for at in _numbers(operator.outputs)]
-        signature = model.signatureDefs and model.signatureDefs[0].outputs
-        outputs = [names[at] for at in _named(main, main.outputs, signature).values()]
-        kept = kept_tensors(graph, made, outputs)
-        return original(calibrated, *args, **kwargs, denylisted_nodes=kept)
 
-    return intercept(*quantizer(), quantize) if has_marks(graph) else contextlib.nullcontext()
+def _name_kept_operators(graph: Any, model: Any) -> list[str]:
+    """Return a name for each kept operator, and give it to the operator's outputs.
+
+    The quantizer doesn't recognize a fused operator's list of names, nor one whose outputs have
+    different names.
+    """
+    from kerasdebug.targets.runtimes.selective import kept_tensors  # It imports Keras.
+
+    main = model.subgraphs[0]
+    names = [(tensor.name or b"").decode() for tensor in main.tensors]
+    made = [_numbers(operator.outputs) for operator in main.operators or ()]
+    signature = model.signatureDefs and model.signatureDefs[0].outputs
+    finals = list(_named(main, main.outputs, signature).values())
+    listed = [names[at] for outputs in made for at in outputs]
+    kept, denied = set(kept_tensors(graph, listed, [names[at] for at in finals])), []
+    for outputs in (outputs for outputs in made if any(names[at] in kept for at in outputs)):
+        # The signature refers to the model's outputs by their names.
+        first = next((at for at in outputs if at in finals), outputs[0])
+        denied.append(names[first].replace(";", "+"))
+        for at in (at for at in outputs if at not in finals):
+            main.tensors[at].name = denied[-1].encode()
+    return denied
+
+
+def _packed(model: Any, size: int) -> bytes:
+    builder = import_extra("flatbuffers", "litert").Builder(size)
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
 
 
 class LiteRTProgram(Program):
@@ -183,9 +210,7 @@ class LiteRTProgram(Program):
         model, graph = copy.copy(self._model), copy.copy(self._model.subgraphs[0])
         graph.outputs = [*graph.outputs, *(self._tensors[node] for node in watched)]
         model.subgraphs = [graph, *model.subgraphs[1:]]
-        builder = import_extra("flatbuffers", "litert").Builder(len(self._content))
-        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-        return bytes(builder.Output())
+        return _packed(model, len(self._content))
 
 
 def _kernels(interpreter: Any) -> str:

@@ -8,6 +8,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 
+import numpy as np
+
 from kerasdebug.capture.calls import Slot
 from kerasdebug.diff.judging import limits
 from kerasdebug.targets.runtimes.anchors import Anchors, Graphs, Pair
@@ -122,6 +124,8 @@ def _neighbours(anchors: Anchors, end: Slot, points: list[Slot]) -> Iterator[Tri
 
 def _confirms(before: Anchors, after: Anchors, pairs: tuple[Pair, ...], end: Slot) -> bool:
     graphs = before.graphs
+    if any(_is_made_again(before, pair, end) for pair in pairs):
+        return False
     try:
         for error in (Anchors.error, Anchors.error_within_range):
             if error(after, end) <= min(after.limit(end), _CURED * error(before, end)):
@@ -136,6 +140,20 @@ def _confirms(before: Anchors, after: Anchors, pairs: tuple[Pair, ...], end: Slo
         if tried and is_new and not is_copy:
             return True
     return False
+
+
+def _is_made_again(anchors: Anchors, pair: Pair, end: Slot) -> bool:
+    """Whether the tried tensor is the end's own, before it is decoded from int8.
+
+    A ReLU leaves its own output as it is, so that tensor would pass for the ReLU's input.
+    """
+    (point, view), graphs, last = pair, anchors.graphs, anchors.views[end].node
+    is_decoded = graphs.nodes[last].sources == (view.node,) and graphs.nodes[last].scale
+    values, plain = graphs.tensors.values, graphs.plain
+    if not (is_decoded and np.array_equal(values[view.node], values[last])):
+        return False
+    # A layer that only hands its input on, as Dropout does, has just that tensor for its input.
+    return not np.array_equal(plain[point].ravel(), plain[end].ravel())
 
 
 def _is_same(anchors: Anchors, point: Slot, view: View) -> bool:

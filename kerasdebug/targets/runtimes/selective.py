@@ -50,17 +50,14 @@ def marked(layers: Sequence[Any], kept: Collection[int]) -> Iterator[None]:
         yield
 
 
-def has_marks(graph: Any) -> bool:
-    """Return whether a traced graph has operations that are to stay in float32."""
-    return any(_kept_scope(op.name) for op in graph.get_operations())
-
-
 def kept_tensors(graph: Any, names: Collection[str], outputs: Sequence[str]) -> list[str]:
     """Return those of a converted model's tensors whose operators hold a marked operation.
 
     A fused operator's output lists its operations, as in "relu/Relu;conv/convolution". The
     model's `outputs` have names of their own, so their operations are looked up in the graph.
     """
+    if not any(_kept_scope(op.name) for op in graph.get_operations()):
+        return []
     parts = {part for name in names for part in name.split(";")}
     kept = [name for name in names if any(map(_kept_scope, name.split(";")))]
     # The converter may have numbered a name.
