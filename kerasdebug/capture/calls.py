@@ -105,6 +105,35 @@ class StepOperation(keras.Operation):
     def __init__(self) -> None:
         super().__init__(name="step")
 
+    def parts(self) -> list[Any]:
+        """Return the losses, metrics or the like that it runs, or their blueprints."""
+        return []
+
+    def part_behind(self, arguments: Mapping[str, Any], result: str | None) -> Any:
+        """Return which of several parts gives a result. Call it inside a stateless scope."""
+        return None
+
+
+@dataclass
+class Statement:
+    """One run of one statement in the user's code. The first of a row's is the call itself.
+
+    Attributes:
+        name: The lines that led to it, each with a count. It is the same on both sides.
+        file: Its file's path, or "" for the call itself.
+        line: Its first line.
+        dtypes: The dtype of each tensor that it reads ("in") or makes ("out").
+        sources: For a tensor that it reads, the slot at which another statement made it.
+        may_inherit: Whether it reads a computed value that can't be fed, such as a NumPy array.
+    """
+
+    name: str
+    file: str
+    line: int
+    dtypes: dict[Slot, str] = field(default_factory=dict)
+    sources: dict[Slot, Slot] = field(default_factory=dict)
+    may_inherit: bool = False
+
 
 @dataclass
 class Call:
@@ -138,6 +167,7 @@ class Call:
         setup_difference: How this side is wired differently, as a sentence, if no value shows it.
         fused_into: The later row that answers for it, where its outputs are never made.
         quantized: How the tensors that it answers for are quantized, for those that are.
+        statements: Those of its code, in the order in which they finished, if they were watched.
     """
 
     name: str
@@ -165,6 +195,7 @@ class Call:
     setup_difference: str | None = None
     fused_into: str | None = None
     quantized: Mapping[Slot, Quantization] = field(default_factory=dict)
+    statements: list[Statement] = field(default_factory=list)
 
     def slots(self, role: Role) -> list[Slot]:
         return [slot for slot in self.dtypes if slot.role == role]
@@ -202,6 +233,8 @@ class Plan:
         pull: The gradients to take.
         skipped: Rows that are not run, since the feeds have all of their outputs.
         is_watched: If false, no call is a row, so the model runs as it does without kerasdebug.
+        source_files: If given, each statement of the outermost row has slots too, which are always
+            recorded. It holds the text of files by their paths, for a process that can't read them.
     """
 
     record: frozenset[Slot] | None = None
@@ -211,6 +244,7 @@ class Plan:
     pull: Pull | None = None
     skipped: frozenset[str] = frozenset()
     is_watched: bool = True
+    source_files: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)

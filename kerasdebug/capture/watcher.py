@@ -17,6 +17,7 @@ from kerasdebug.capture.calls import ROOT, Call, Plan, Role, Slot, StepOperation
 from kerasdebug.capture.generators import GENERATORS, StandIns, copies, redirected
 from kerasdebug.capture.intercept import intercept_all, via_stateless_call
 from kerasdebug.capture.placement import Placement
+from kerasdebug.capture.statements.watcher import StatementWatcher
 from kerasdebug.capture.subject import EntryCall, is_keras_code, writable_variables
 from kerasdebug.capture.taps import GradientTaps
 from kerasdebug.errors import brief, is_out_of_memory
@@ -129,7 +130,8 @@ class Watcher:
         """Return a row's result. One that raises on the CPU is tried on the accelerator."""
         args, kwargs = call.arguments.fill(inputs)
         try:
-            return original(call.operation, *args, **kwargs)
+            with self._statements_of(call):
+                return original(call.operation, *args, **kwargs)
         except Exception as error:
             if not (self._placement and self._fallback) or self._has_stand_in(call):
                 raise
@@ -142,6 +144,26 @@ class Watcher:
             self._forget_sublayers(call)
             return result
         raise failure
+
+    def _statements_of(self, call: Call) -> AbstractContextManager[None]:
+        if (files := self._plan.source_files) is None or call.parent is not None:
+            return contextlib.nullcontext()
+
+        def is_visible() -> bool:
+            is_hidden = self._is_hiding or self._backend.current_scope() != self._scope
+            return len(self._frames) == 1 and not is_hidden
+
+        def exchange(slot: Slot, tensor: Tensor) -> Tensor:
+            fed, leaving = self._plan.feeds.get(slot), tensor
+            if fed is not None and shape_of(fed) == shape_of(tensor):
+                leaving = self._fed(slot, self._plan.feeds, dtype_of(tensor))
+                self._backend.set_mask(leaving, self._backend.get_mask(tensor))
+            if self._taps:
+                return self._taps.at(slot, tensor, leaving)
+            self._record(slot, tensor)
+            return leaving
+
+        return StatementWatcher(self._backend, call, files, exchange, is_visible).watching()
 
     def _forget_sublayers(self, call: Call) -> None:
         for child in filter(None, [self.calls.pop(name, None) for name in call.children]):

@@ -65,6 +65,8 @@ COMPILED_LOSS = "_compile_loss"
 LOSSES_OVERRIDE = "_losses_override"
 """Holds a list that `layer.losses` returns in place of the real ones, unless it is empty."""
 CPU_ONLY = "_cpu_only"
+# The function that a metric such as `MeanMetricWrapper` takes the mean of.
+METRIC_FUNCTION = "_fn"
 """Names the cached function that tells TensorFlow's convolutions whether there is no GPU."""
 
 _JAX_STATE = ("trainable", "non_trainable", "optimizer", "metrics")

@@ -235,7 +235,7 @@ class LocalTarget(Target):
                 entries = tuple(map(_signature, subject.entries))
                 pulled = pull and (frozenset(pull.shapes), pull.cut_at, pull.crosses_feeds)
                 settings = settings_of(subject.layers)
-                watched = plan.is_watched, plan.record, pulled
+                watched = plan.is_watched, plan.record, pulled, plan.source_files is None
                 depends_on = (entries, settings, subject.draw_seed, watched)
                 calls, (values,) = self._runs.call(watch, parts, self.setup.execution, depends_on)
         if pull or not eager_placement:

@@ -316,3 +316,8 @@ def test_the_arrays_of_a_fit_are_found_as_it_begins():
     compiled().fit(X, X, verbose=0, callbacks=[look])
     assert [part[:, 0].tolist() for part in seen[0]] == [[1] * 8, [*range(8)], [1, 1], [8, 9]]
     assert seen[1][2:] == (None, None)
+
+
+def test_a_wrapped_metric_keeps_its_function():
+    metric = keras.metrics.MeanMetricWrapper(keras.losses.huber)
+    assert vars(metric)[private.METRIC_FUNCTION] is keras.losses.huber

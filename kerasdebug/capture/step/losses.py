@@ -1,7 +1,7 @@
 """A model's losses and metrics, as operations on its predictions and the labels."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,14 @@ class OutputLoss(StepOperation):
             loss(y, predictions, sample_weight)
             return private.loss_terms_of(loss)
 
+    def parts(self) -> list[Any]:
+        losses = keras.tree.flatten(self.compiled.arguments[0])
+        return [keras.losses.get(loss) for loss in losses if loss is not None]
+
+    def part_behind(self, arguments: Mapping[str, Any], result: str | None) -> Any:
+        y, sample_weight = arguments["given"]
+        return self.terms(y, arguments["outputs"], sample_weight)[arguments["term"]][1]
+
     def call(
         self,
         outputs: Any,
@@ -87,6 +95,9 @@ class OwnLoss(StepOperation):
         super().__init__()
         self.model, self.compiled, self.layers = model, compiled, layers_of(model)
         self.settings = settings_in(compiled and compiled.arguments)
+
+    def parts(self) -> list[Any]:
+        return [self.model.compute_loss]
 
     def call(
         self,
@@ -116,6 +127,9 @@ class Regularizer(StepOperation):
         self.regularizer = regularizer
         self.settings = settings_in(getattr(regularizer, "__dict__", None))
 
+    def parts(self) -> list[Any]:
+        return [self.regularizer]
+
     def call(self, weight: Tensor) -> Tensor:
         return keras.ops.sum(self.regularizer(weight))
 
@@ -126,6 +140,22 @@ class BatchMetrics(StepOperation):
     def __init__(self, compiled: Compiled) -> None:
         super().__init__()
         self.compiled, self.settings = compiled, settings_in(compiled.arguments)
+
+    def parts(self) -> list[Any]:
+        return list(keras.tree.flatten(self.compiled.arguments))
+
+    def part_behind(self, arguments: Mapping[str, Any], result: str | None) -> Any:
+        (y, sample_weight), outputs = arguments["given"], arguments["outputs"]
+        with self.compiled.fresh() as metrics:
+            metrics.build(y, outputs)
+            metrics.reset_state()
+            metrics.update_state(y, outputs, sample_weight)
+            # Keras makes up the names, so each metric hands in itself in place of its results.
+            for metric in metrics.metrics:
+                found = metric.result()
+                itself = dict.fromkeys(found, metric) if isinstance(found, dict) else metric
+                metric.result = lambda itself=itself: itself
+            return metrics.result()[result]
 
     def call(
         self,

@@ -61,6 +61,9 @@ class Update(StepOperation):
         constraints = [getattr(x.constraint, "__dict__", None) for x in weights.values()]
         self.settings = settings_in([self.blueprint, constraints, list(weights)])
 
+    def parts(self) -> list[Any]:
+        return [self.blueprint]
+
     def built_for(
         self, values: Mapping[str, Tensor], holds_values: bool
     ) -> tuple[Any, dict[str, Any]]:

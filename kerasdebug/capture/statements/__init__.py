@@ -1,0 +1,1 @@
+"""Watches the statements of the user's own code inside one row."""
