@@ -313,15 +313,16 @@ class Halved(keras.optimizers.SGD):
         self.assign_sub(variable, step * (0.5 if is_other() else 1.0))  # update
 
 
-def penalty(weight):
-    squares = weight * weight
-    return ops.sum(squares) * (2.0 if is_other() else 1.0)  # regularizer
+class Penalty(keras.Regularizer):
+    def __call__(self, weight):
+        squares = weight * weight
+        return ops.sum(squares) * (2.0 if is_other() else 1.0)  # regularizer
 
 
 @pytest.mark.slow
 def test_the_rest_of_the_step_names_the_users_code(worker):
     inputs = keras.Input((8,))
-    first = layers.Dense(2, kernel_regularizer=penalty, use_bias=False, name="a")(inputs)
+    first = layers.Dense(2, kernel_regularizer=Penalty(), use_bias=False, name="a")(inputs)
     model = keras.Model(inputs, {"a": first, "b": layers.Dense(2, name="b")(inputs)})
     metrics = {"a": ["mae", Total(name="total")]}
     model.compile(Halved(0.1), {"a": "mse", "b": wide_loss}, metrics=metrics)

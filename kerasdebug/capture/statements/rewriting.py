@@ -46,7 +46,7 @@ def rewritten(code: CodeType, file: str, source: str) -> CodeType | None:
         # The file may have been edited since it was imported.
         if len(nodes) != 1 or _outline(_compiled(tree, file, code)) != _outline(code):
             return None
-        _Rewriter(file).rewrite(nodes[0])
+        _StatementRewriter(file).rewrite(nodes[0])
         return _compiled(ast.fix_missing_locations(tree), file, code)
 
 
@@ -103,7 +103,7 @@ def _is_lookup(node: ast.AST) -> bool:
     return isinstance(node, ast.Name)
 
 
-class _Operands(ast.NodeTransformer):
+class _ExpressionRewriter(ast.NodeTransformer):
     """Rewrites one expression."""
 
     def visit(self, node: ast.AST) -> Any:
@@ -126,7 +126,7 @@ class _Operands(ast.NodeTransformer):
         return node
 
 
-class _Rewriter(ast.NodeTransformer):
+class _StatementRewriter(ast.NodeTransformer):
     """Rewrites the statements of one function, but not of those that it defines."""
 
     def __init__(self, file: str) -> None:
@@ -163,7 +163,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         old = copy.deepcopy(node.target)
         old.ctx = ast.Load()
-        operands = (_Operands().visit(x) for x in (old, node.value))
+        operands = (_ExpressionRewriter().visit(x) for x in (old, node.value))
         new = _hook("in_place", type(node.op).__name__, *operands)
         value = _hook("end", _hook("begin", self._file, node.lineno), new)
         return ast.copy_location(ast.Assign([node.target], value), node)
@@ -181,4 +181,4 @@ class _Rewriter(ast.NodeTransformer):
     def _watched(self, line: int, value: ast.expr) -> ast.expr:
         if _is_lookup(value):  # It computes nothing.
             return value
-        return _hook("end", _hook("begin", self._file, line), _Operands().visit(value))
+        return _hook("end", _hook("begin", self._file, line), _ExpressionRewriter().visit(value))
