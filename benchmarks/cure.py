@@ -4,7 +4,7 @@
     make benchmark-cure        # pretrained models in int8, beside QuantizationDebugger's recipe
 
 The pretrained models' files are run by LiteRT alone, on the batch that they were calibrated on and
-on a second one that neither tool has seen.
+on others that neither tool has seen.
 """
 
 import argparse
@@ -21,40 +21,33 @@ from benchmarks.batches import imagenet_photos
 
 PRECISION_CASES = [x for x in cases.CASES if x.target.endswith(("float16", "int8"))]
 
-_TOKENS = 32
-# The first half is calibrated on.
+_TOOLS = ("cure", "debugger", "plain")
+# A check of DistilGPT-2 takes hundreds of passes, so its batch is small. It is the first two texts.
+_TOKENS = 16
 _TEXTS = (
-    "The ferry left the harbour a little after six, and by the time the sun had cleared the hills "
-    "most of the passengers were asleep on the benches, with their coats folded under their heads.",
-    "To make the soup, soften two onions in butter over a low heat, add the carrots and a litre of "
-    "stock, and let it simmer for about forty minutes before you season it with salt and pepper.",
-    "Shares of the company fell by 4.5 percent on Tuesday, after it said that sales in Europe had "
-    "been weaker than expected and that it would close two of its factories before the end of May.",
-    '"I never said that I would come with you," she answered, and put the letter back in the '
-    'drawer. "You only heard what you wanted to hear, as you have done since we were children."',
-    "When a cell divides, it first copies each of its chromosomes, so that both of the new cells "
-    "receive the same genes. Mistakes in this process are rare, and most of them are soon mended.",
-    "The home side scored twice in the last ten minutes to win the match, and the crowd, which had "
-    "been silent for most of the afternoon, stayed in the stadium and sang until it was dark.",
-    "If the program does not start, check that the file is in the right folder and that you are "
-    "allowed to read it. Then restart the computer, and send us the message that you see.",
-    "The old bridge was built in 1874 to carry coal from the mines to the coast. It was closed to "
-    "trains after the war, and today it is part of a footpath that runs the length of the valley.",
+    "The ferry left the harbour a little after six, and most of the passengers were asleep.",
+    "Shares of the company fell by 4.5 percent on Tuesday, after it said that sales were weak.",
+    "To make the soup, soften two onions in butter over a low heat, and add the carrots.",
+    '"I never said that I would come with you," she answered, and put the letter away.',
+    "When a cell divides, it first copies its chromosomes, so that both new cells get the same.",
+    "The home side scored twice in the last ten minutes, and the crowd sang until it was dark.",
+    "If the program does not start, check that the file is in the right folder and is readable.",
+    "The old bridge was built in 1874 to carry coal from the mines to the ships on the coast.",
 )
 
 
 def resnet18():
-    """Return timm's resnet18.a1_in1k with its classifier, and two batches of eight photos."""
+    """Return timm's resnet18.a1_in1k with its classifier, two batches, and its outputs as logits."""
     import keras_hub
 
     model = keras_hub.models.ImageClassifier.from_preset(
         "hf://timm/resnet18.a1_in1k", preprocessor=None
     )
-    return model, *np.split(imagenet_photos(16, 224), 2)
+    return model, np.split(imagenet_photos(16, 224), 2), lambda logits: logits
 
 
 def distilgpt2():
-    """Return DistilGPT-2 with its logits, and two batches of four texts."""
+    """Return DistilGPT-2's backbone, four batches, and what turns its outputs into logits."""
     import keras_hub
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
@@ -63,8 +56,9 @@ def distilgpt2():
     backbone = keras_hub.models.Backbone.from_preset(f"hf://{name}")
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
     ids = np.int32([tokenizer.encode(text).ids[:_TOKENS] for text in _TEXTS])
-    batches = ({"padding_mask": np.ones_like(x), "token_ids": x} for x in np.split(ids, 2))
-    return keras_hub.models.GPT2CausalLM(backbone, preprocessor=None), *batches
+    batches = [{"padding_mask": np.ones_like(x), "token_ids": x} for x in np.split(ids, 4)]
+    table = np.asarray(backbone.token_embedding.embeddings)
+    return backbone, batches, lambda hidden: hidden @ table.T
 
 
 PRETRAINED = {build.__name__: build for build in (resnet18, distilgpt2)}
@@ -109,58 +103,65 @@ def run_file(path, x):
     return runtime.get_tensor(runtime.get_output_details()[0]["index"])
 
 
-def agreement(model, path, x):
-    """Return the logits' relative L2 error, and how often the same one is the largest."""
-    expected, found = np.asarray(model(x)), run_file(path, x)
+def agreement(model, path, batches, to_logits):
+    """Return the outputs' relative L2 error, and how often the same logit is the largest."""
+    expected = np.concatenate([model(x) for x in batches])
+    found = np.concatenate([run_file(path, x) for x in batches])
+    same = np.mean(to_logits(found).argmax(-1) == to_logits(expected).argmax(-1))
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-    return f"{error:.2%}, same top {np.mean(found.argmax(-1) == expected.argmax(-1)):.0%}"
+    return f"{error:.2%}, same top {same:.0%}"
 
 
-def run_pretrained(name, folder):
+def run_pretrained(name, tools, folder):
     from benchmarks import quantization_debugger as debugger
 
-    model, x, unseen = PRETRAINED[name]()
+    model, (x, *unseen), to_logits = PRETRAINED[name]()
     path = Path(folder, f"{name}.tflite")
 
-    def show(tool, kept, conversions, start):
-        seconds, report = time.monotonic() - start, kd.compare(model, x, path)
+    def show(tool, kept, conversions, start, report=None):
+        seconds = time.monotonic() - start
+        seen, others = (agreement(model, path, each, to_logits) for each in ([x], unseen))
+        print(f"{name}, {tool}: {len(kept)} kept: {', '.join(kept)}")
+        print(f"  {path.stat().st_size / 1e6:.1f} MB, {conversions} conversions in {seconds:.0f} s")
+        print(f"  error {seen}; on other batches {others}", flush=True)
+        report = kd.compare(model, x, path) if report is None else report
         print(
-            f"{name}, {tool}: {len(kept)} kept, {path.stat().st_size / 1e6:.1f} MB, "
-            f"{conversions} conversions in {seconds:.0f} s; error {agreement(model, path, x)}; "
-            f"unseen {agreement(model, path, unseen)}; passes: {report.ok}, with "
-            f"{len(report.faults)} faults and {len(report.unchecked)} of {len(report.layers)} "
-            f"layers unchecked\n  kept: {kept}",
+            f"  passes: {report.ok}; of {len(report.layers)} layers, {len(report.faults)} are at "
+            f"fault and {len(report.unchecked)} unchecked",
             flush=True,
         )
 
-    start = time.monotonic()
-    path.write_bytes(debugger.quantized(model, x))
-    show("plain int8", [], 1, start)
-
-    start = time.monotonic()
-    content, denied = debugger.selectively_quantized(model, x)
-    path.write_bytes(content)
-    show("QuantizationDebugger", denied, 1, start)
-
-    start = time.monotonic()
-    cure = kd.cure(model, x, "litert:int8")
-    print(cure, flush=True)
-    if cure.report.ok:
-        cure.save(path)
-        show("cure", cure.keep_float32, cure.checks, start)
+    if "cure" in tools:
+        start = time.monotonic()
+        cure = kd.cure(model, x, "litert:int8")
+        print(cure, flush=True)
+        if cure.report.ok:
+            cure.save(path)
+            show("cure", cure.keep_float32, cure.checks, start, cure.report)
+    if "debugger" in tools:
+        start = time.monotonic()
+        content, denied = debugger.selectively_quantized(model, x)
+        path.write_bytes(content)
+        show("QuantizationDebugger", denied, 1, start)
+    if "plain" in tools:
+        start = time.monotonic()
+        path.write_bytes(debugger.quantized(model, x))
+        show("plain int8", [], 1, start)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"of {', '.join(PRETRAINED)}; or else the cases")
-    names = parser.parse_args().models
+    parser.add_argument("--tools", nargs="+", choices=_TOOLS, default=_TOOLS)
+    args = parser.parse_args()
+    names = args.models
     if unknown := set(names) - set(PRETRAINED):
         parser.error(f"there is no model {unknown.pop()!r}")
     if not names:
         run_cases()
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            run_pretrained(name, folder)
+            run_pretrained(name, args.tools, folder)
 
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ __all__ = [
 
 # Loaded on first use, so that importing kerasdebug, or reading logs, needs no Keras.
 _MODULES = {
+    "Cure": "curing.result",
     "DiffCallback": "callbacks.diff",
     "Finding": "stats.findings",
     "LayerDiff": "diff.records",

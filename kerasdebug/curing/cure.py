@@ -18,7 +18,7 @@ from kerasdebug.curing import files, wording
 from kerasdebug.curing.layers import LayerGraph
 from kerasdebug.curing.result import Cure, Figures
 from kerasdebug.curing.search import Incurable, fewest_layers
-from kerasdebug.curing.trials import Trials
+from kerasdebug.curing.trials import CureTrials
 from kerasdebug.curing.words import precision_words
 from kerasdebug.diff.render import headline
 from kerasdebug.diff.report import Report
@@ -58,7 +58,7 @@ def cure(model: Any, x: Any, target: str, *, y: Any = None) -> Cure:
     require_labels_fit(model, y, None)
     graph = LayerGraph(*_plain_pass(model, x, y), is_quantized=not words.precision)
     subject = graph.subject
-    trials = Trials(graph, x, y, words)
+    trials = CureTrials(graph, x, y, words)
     first = trials.keeping(())
     assert first.report is not None
     before = _figures(first.report, first.size or _weight_bytes(subject, words, frozenset()))

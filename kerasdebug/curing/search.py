@@ -1,7 +1,7 @@
 """Keeps more and more layers in float32 until the check passes, and then gives back what it can."""
 
 from kerasdebug.curing.layers import LayerGraph
-from kerasdebug.curing.trials import Trial, Trials
+from kerasdebug.curing.trials import CureTrial, CureTrials
 from kerasdebug.diff.render import headline
 
 
@@ -9,7 +9,7 @@ class Incurable(Exception):
     """No choice of layers helps. The message says why, in whole sentences."""
 
 
-def fewest_layers(graph: LayerGraph, trials: Trials) -> list[str]:
+def fewest_layers(graph: LayerGraph, trials: CureTrials) -> list[str]:
     """Return layers with which the check passes, and without any one of which it fails."""
     keep = _give_back(_enough_layers(graph, trials), trials)
     if keep and not graph.not_kept(graph.calls, keep):
@@ -17,7 +17,7 @@ def fewest_layers(graph: LayerGraph, trials: Trials) -> list[str]:
     return [name for name in graph.not_kept(graph.calls, ()) if name in keep]
 
 
-def _enough_layers(graph: LayerGraph, trials: Trials) -> list[str]:
+def _enough_layers(graph: LayerGraph, trials: CureTrials) -> list[str]:
     """Return layers with which the check passes, those that are least likely needed first."""
     # By name. A layer that was kept only for its neighbours' sake has a harm of -1.
     harms: dict[str, float] = {}
@@ -49,7 +49,7 @@ def _enough_layers(graph: LayerGraph, trials: Trials) -> list[str]:
     return sorted(harms, key=lambda name: (name.count("/"), harms[name]))
 
 
-def _require_precision_is_the_cause(trial: Trial, in_float32: Trial) -> None:
+def _require_precision_is_the_cause(trial: CureTrial, in_float32: CureTrial) -> None:
     if in_float32.ok or in_float32.report is None:
         return
     names = {row.name for row in trial.suspects}
@@ -63,7 +63,7 @@ def _require_precision_is_the_cause(trial: Trial, in_float32: Trial) -> None:
         )
 
 
-def _give_back(keep: list[str], trials: Trials) -> list[str]:
+def _give_back(keep: list[str], trials: CureTrials) -> list[str]:
     """Try each layer, until none can go: giving one back may have made another needless."""
     while True:
         before, at, size = len(keep), 0, 1

@@ -25,7 +25,7 @@ _LONG_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Trial:
+class CureTrial:
     """The result of one check.
 
     Attributes:
@@ -53,7 +53,7 @@ class Trial:
         return f"{outcome}, output error {error_in_words(self.report.output_error)}"
 
 
-class Trials:
+class CureTrials:
     """Runs each check once, however often it is asked for.
 
     Attributes:
@@ -64,20 +64,20 @@ class Trials:
     def __init__(self, graph: LayerGraph, x: Any, y: Any, words: Words) -> None:
         self.checks, self.exported = 0, b""
         self._graph, self._x, self._y, self._words = graph, x, y, words
-        self._done: dict[tuple[Words, frozenset[int]], Trial] = {}
+        self._done: dict[tuple[Words, frozenset[int]], CureTrial] = {}
         self._start = time.monotonic()
 
-    def keeping(self, keep: Collection[str]) -> Trial:
+    def keeping(self, keep: Collection[str]) -> CureTrial:
         """Return the trial with these layers in float32."""
         return self._trial(self._words, keep, f"{count(len(keep), 'layer')} in float32")
 
-    def in_float32(self) -> Trial:
+    def in_float32(self) -> CureTrial:
         """Return the trial of the same target without 16 bits or int8."""
         words = self._words
         words = replace(words, precision="float32") if words.precision else Words("litert")
         return self._trial(words, (), "all in float32")
 
-    def _trial(self, words: Words, keep: Collection[str], what: str) -> Trial:
+    def _trial(self, words: Words, keep: Collection[str], what: str) -> CureTrial:
         key = words, self._graph.ids(keep)
         if key not in self._done:
             self.checks += 1
@@ -89,7 +89,7 @@ class Trials:
                 print(f"kerasdebug: {title}: {self._done[key]}", file=sys.stderr, flush=True)
         return self._done[key]
 
-    def _check(self, words: Words, keep: Collection[str]) -> Trial:
+    def _check(self, words: Words, keep: Collection[str]) -> CureTrial:
         options = replace(Options.parse(None, keep, 1.0, None, None), studies_faults=False)
         requests = Request(Words()), Request(words)
         try:
@@ -98,7 +98,7 @@ class Trials:
             if not self._done or is_out_of_memory(error):
                 raise
             # With nothing left in 16 bits, the target may be the reference itself.
-            return Trial(ok=isinstance(error, SameSides))
+            return CureTrial(ok=isinstance(error, SameSides))
         exported = target.exported if isinstance(target, RuntimeTarget) else b""
         if report.ok and words == self._words:
             self.exported = exported
@@ -110,4 +110,4 @@ class Trials:
             report.output,
             step_rows=report.step_rows,
         )
-        return Trial(report.ok, bare, len(exported))
+        return CureTrial(report.ok, bare, len(exported))
