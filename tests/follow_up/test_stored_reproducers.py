@@ -91,7 +91,7 @@ def test_a_log_without_one_says_why(is_stock, options, reason, tmp_path):
         "import os",
         "print(1)",
         "layer = keras.utils.get_file('a')",
-        "layer = keras.layers.Lambda('a')",
+        "layer = keras.layers.TFSMLayer('folder')",
         "layer = keras.layers.StringLookup(vocabulary='words.txt')",
         "layer = keras.layers.Dense(1, {'class_name': 'function', 'config': 'a'})",
         "layer = keras.layers.Dense.__init__",

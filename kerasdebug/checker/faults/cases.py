@@ -19,8 +19,8 @@ from kerasdebug.diff.reproducer.case import FaultCase, ScriptSide, is_weight
 from kerasdebug.diff.reproducer.script import EXECUTIONS
 from kerasdebug.targets.words import BACKENDS, RUNTIMES
 
-# Where the fault is no finite difference, this share of the largest value is far above rounding.
-_SHARE_OF_LARGEST = 0.05
+# Where no finite difference was measured, these shares of the largest value are above rounding.
+_SHARE_IN_16_BITS, _SHARE_IN_FLOAT32 = 0.05, 0.001
 
 
 def case_of(row: LayerDiff, fault: Fault, places: tuple[SideSpec, SideSpec]) -> FaultCase:
@@ -48,7 +48,7 @@ def case_of(row: LayerDiff, fault: Fault, places: tuple[SideSpec, SideSpec]) -> 
         inputs=draft.arguments(),
         constants=draft.constants,
         sides=sides,
-        tolerance=_tolerance(draft.pair, channel),
+        tolerance=_tolerance(draft, channel),
         is_gradient=fault.gradient is not None,
         channel=channel,
         example=_example_by_itself(draft),
@@ -107,8 +107,9 @@ def _example_by_itself(draft: Draft) -> int | None:
     return int(np.unravel_index(gaps.argmax(), gaps.shape)[0]) if gaps.any() else None
 
 
-def _tolerance(pair: TensorPair, channel: int | None) -> float:
+def _tolerance(draft: Draft, channel: int | None) -> float:
     """Return half of the largest difference, so that the fault fails and rounding passes."""
+    pair = draft.pair
     reference, target = (
         x if channel is None else x[..., channel] for x in (pair.reference, pair.target)
     )
@@ -117,4 +118,5 @@ def _tolerance(pair: TensorPair, channel: int | None) -> float:
         gap = float(absolute_difference(reference, target).max(initial=0))
     if 0 < gap < math.inf:
         return gap / 2
-    return _SHARE_OF_LARGEST * largest_finite([reference])
+    is_narrow = draft.fault.passes.number_format(draft.fault.call_name).is_narrow
+    return (_SHARE_IN_16_BITS if is_narrow else _SHARE_IN_FLOAT32) * largest_finite([reference])

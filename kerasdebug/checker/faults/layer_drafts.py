@@ -100,31 +100,24 @@ def _function_of(operation: Any) -> str:
 
 def _arguments(draft: Draft, call: Call, names: dict[Slot, str], dtype: str) -> str:
     """Return a call's arguments, with the masks and the mode that Keras handed to it."""
+    passes = draft.fault.passes
 
     def tensor(slot: Slot) -> _Written:
-        is_cast = draft.is_narrow(slot) and call.autocast_dtype is None
-        return _Written(f"keras.ops.cast({names[slot]}, {dtype})" if is_cast else names[slot], slot)
+        text = names[slot]
+        if draft.is_narrow(slot) and call.autocast_dtype is None:
+            text = f"keras.ops.cast({text}, {dtype})"
+        if slot.mask in passes.expected.values:  # Only a layer can put a mask on a tensor.
+            mask = draft.add_input("mask", passes.expected_array(slot.mask))
+            text = f"keras.layers.Lambda(lambda x: x, mask={mask}, autocast=False)({text})"
+        return _Written(text, slot)
 
     args, kwargs = call.arguments.fill([*map(tensor, names)])
     kwargs = {key: x for key, x in {**call.context, **kwargs}.items() if x is not None}
-    parameters = inspect.signature(call.operation.call).parameters
-    if _draws(draft) or not (
-        kwargs.get("training") and (call.children or "training" in parameters)
-    ):
+    has_mode = call.children or "training" in inspect.signature(call.operation.call).parameters
+    if _draws(draft) or not (has_mode and kwargs.get("training")):
         kwargs.pop("training", None)
-    passes = draft.fault.passes
-    for at, (key, given) in enumerate(
-        {**dict(zip(parameters, args, strict=False)), **kwargs}.items()
-    ):
-        mask = f"{key}_mask" if at or f"{key}_mask" in parameters else "mask"
-        is_masked = isinstance(given, _Written) and given.slot.mask in passes.expected.values
-        if is_masked and mask in parameters and mask not in kwargs:
-            name = draft.add_input("mask", passes.expected_array(given.slot.mask))
-            kwargs[mask] = _Written(name, given.slot.mask)
-    written = [_nest(draft, x) for x in args] + [
-        f"{k}={_nest(draft, x)}" for k, x in kwargs.items()
-    ]
-    return ", ".join(written)
+    keywords = (f"{key}={_nest(draft, x)}" for key, x in kwargs.items())
+    return ", ".join([*(_nest(draft, x) for x in args), *keywords])
 
 
 def _draws(draft: Draft) -> bool:

@@ -3,7 +3,6 @@
 import io
 import re
 import textwrap
-import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,7 +85,8 @@ class Script:
 def write_script(case: FaultCase, status: str = "") -> Script:
     """Return the script of a case. `status` is a sentence on whether it has been run."""
     stored: dict[str, Array] = {}
-    arrays = [f"{name} = {_written(name, x, stored)}" for name, x in case.arrays.items()]
+    numbered = enumerate(case.arrays.items())
+    arrays = [f"{name} = {_written(name, x, seed, stored)}" for seed, (name, x) in numbered]
     if stored:
         arrays.insert(0, f'data = np.load(__file__ + "{DATA_SUFFIX}")')
     arrays.append(f"inputs = [{', '.join(case.inputs)}]")
@@ -169,12 +169,11 @@ def _function(signature: str, body: str) -> str:
     return f"def {signature}:\n{textwrap.indent(body, '    ')}"
 
 
-def _written(name: str, values: Data, stored: dict[str, Array]) -> str:
+def _written(name: str, values: Data, seed: int, stored: dict[str, Array]) -> str:
     """Return an expression for an array. One that is too large for that is added to `stored`."""
     if isinstance(values, RandomArray):
-        generator = f"np.random.RandomState({zlib.crc32(name.encode()) % 100})"
         normal = f"normal({values.mean:.3g}, {values.spread:.3g}, {values.shape})"
-        return f'{generator}.{normal}.astype("float32")'
+        return f'np.random.RandomState({seed}).{normal}.astype("float32")'
     dtype = f'"{values.dtype.name}"'
     if is_uniform(values):
         return f"np.full({values.shape}, {_listed(values.flat[0])}, {dtype})"

@@ -24,7 +24,7 @@ _NAME = re.compile(
     | np\.(nan|inf)
     | keras\.(Sequential|StatelessScope|config\.set_dtype_policy|tree\.flatten|ops\.[a-z0-9_.]+)
     # The layers that are left out can load code or files.
-    | keras\.layers\.(?!Lambda|Jax|Flax|Torch|TFSM|\w*Lookup|Text)[A-Z]\w*
+    | keras\.layers\.(?!Jax|Flax|Torch|TFSM|\w*Lookup|Text)[A-Z]\w*
     """,
     re.VERBOSE | re.ASCII,
 )
