@@ -37,7 +37,7 @@ _TEXTS = (
 
 
 def resnet18():
-    """Return timm's resnet18.a1_in1k with its classifier, two batches, and its outputs as logits."""
+    """Return timm's resnet18.a1_in1k, two batches, and what turns its outputs into logits."""
     import keras_hub
 
     model = keras_hub.models.ImageClassifier.from_preset(

@@ -1,6 +1,7 @@
 """`compare`: one check of one batch."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from kerasdebug.capture.backend import load_backend
@@ -101,6 +102,7 @@ def check_once(
     """
     backend, (first, second) = load_backend(), requests
     places = places_of(backend, first, second, eager_defaults(backend), model)
+    places = places[0], replace(places[1], exports_again=options.studies_faults)
     if y is not None:
         _require_training(second)
     require_labels_fit(model, y, sample_weight)

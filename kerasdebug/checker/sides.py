@@ -31,6 +31,7 @@ class SideSpec:
 
     Attributes:
         recorded: For a reference that is a recording, that side itself.
+        exports_again: For a runtime word, whether a fault is tried again on a float32 export.
     """
 
     setup: Setup
@@ -38,6 +39,7 @@ class SideSpec:
     self_check: SelfCheck | None = None
     original: Any = None
     recorded: Target | None = None
+    exports_again: bool = True
 
     def model_or(self, first: Any) -> Any:
         """Return its own model, or else the first one."""
@@ -134,13 +136,13 @@ def open_sides(
     with contextlib.ExitStack() as undo:
         first_side: Target = reference.recorded or local
         if reference.setup.engine:
-            first_side = _elsewhere(backend, subject, reference.setup, probe)
+            first_side = _elsewhere(backend, subject, reference, probe)
             undo.callback(first_side.close)
         second_side: Target = (place := LocalTarget(backend, other, target.setup))
         if target.original is not None:
             second_side = _original(backend, model, target.original, probe)
         elif target.setup.engine:
-            second_side = _elsewhere(backend, subject, target.setup, probe)
+            second_side = _elsewhere(backend, subject, target, probe)
             undo.callback(second_side.close)
         elif target.self_check:
             second_side = _itself(backend, subject, target.self_check, local)
@@ -189,8 +191,9 @@ def _itself(backend: Backend, subject: Subject, word: SelfCheck, place: LocalTar
     return (OneAtATime if word == "single" else SecondRun)(backend, place)
 
 
-def _elsewhere(backend: Backend, subject: Subject, setup: Setup, probe: LocalTarget) -> Target:
+def _elsewhere(backend: Backend, subject: Subject, place: SideSpec, probe: LocalTarget) -> Target:
     """A side outside the running backend. `probe` shows it the model's rows."""
+    setup = place.setup
     if setup.engine in BACKENDS:
         from kerasdebug.targets.worker.target import WorkerTarget
 
@@ -199,7 +202,9 @@ def _elsewhere(backend: Backend, subject: Subject, setup: Setup, probe: LocalTar
 
     # What is exported on a GPU may hold cuDNN's operations, which no runtime has.
     on_cpu = probe if probe.is_on_cpu else LocalTarget(backend, subject.model, PLAIN)
-    return RuntimeTarget(backend, subject.model, setup.engine, on_cpu, setup.kept)
+    return RuntimeTarget(
+        backend, subject.model, setup.engine, on_cpu, setup.kept, place.exports_again
+    )
 
 
 class SameSides(UsageError):

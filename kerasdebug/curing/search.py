@@ -4,6 +4,8 @@ from kerasdebug.curing.layers import LayerGraph
 from kerasdebug.curing.trials import CureTrial, CureTrials
 from kerasdebug.diff.render import headline
 
+_PATIENT_ROUNDS = 2
+
 
 class Incurable(Exception):
     """No choice of layers helps. The message says why, in whole sentences."""
@@ -21,19 +23,23 @@ def _enough_layers(graph: LayerGraph, trials: CureTrials) -> list[str]:
     """Return layers with which the check passes, those that are least likely needed first."""
     # By name. A layer that was kept only for its neighbours' sake has a harm of -1.
     harms: dict[str, float] = {}
-    reach = 1
+    reach, rounds = 1, 0
     while not (trial := trials.keeping(harms)).ok:
         added: dict[str, float] = {}
-        stubborn = []
+        stubborn: list[str] = []
+        at_fault: list[str] = []
         for fault in trial.suspects:
             rows = graph.rows_behind(fault)
             names = graph.not_kept(rows, harms)
             added |= dict.fromkeys(names, fault.harm if fault.harm > 0 else 0.0)
             stubborn += [] if names else rows
+            at_fault += rows
         if stubborn or not added or any(row.verdict == "wrong" for row in trial.suspects):
             _require_precision_is_the_cause(trial, trials.in_float32())
-        # A kept layer is fed rounded values, and its outputs are rounded again.
-        for row in stubborn * reach:
+        # A kept layer is fed rounded values, and its outputs are rounded again. And a fault can
+        # hide the next one, so a search that drags on keeps the layers around new faults too.
+        rounds += 1
+        for row in (stubborn if rounds <= _PATIENT_ROUNDS else at_fault) * reach:
             added |= dict.fromkeys(graph.around(row, [*harms, *added]), -1.0)
         if not added:
             ranked = [row.name for row in trial.report.by_harm] if trial.report is not None else []
@@ -45,8 +51,10 @@ def _enough_layers(graph: LayerGraph, trials: CureTrials) -> list[str]:
         # Doubling keeps the number of checks small where many layers are needed.
         reach *= 2 if min(added.values()) < 0 else 1
         harms |= added
-    # A block comes before the layers in it, which may be enough by themselves.
-    return sorted(harms, key=lambda name: (name.count("/"), harms[name]))
+    # Without their block, the layers in it may be enough, if they were at fault and it was not.
+    blocks = {name: [x for x in harms if name.startswith(f"{x}/")] for name in harms}
+    needed = (name for name in harms if all(harms[x] < 0 <= harms[name] for x in blocks[name]))
+    return sorted(needed, key=lambda name: (name.count("/"), harms[name]))
 
 
 def _require_precision_is_the_cause(trial: CureTrial, in_float32: CureTrial) -> None:

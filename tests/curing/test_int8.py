@@ -113,3 +113,33 @@ def test_labels_are_refused():
     model.compile("sgd", "mse")
     with pytest.raises(kd.UsageError, match="Leave y= out"):
         kd.cure(model, X, INT8, y=normal(32, 2))
+
+
+def test_each_check_converts_the_model_once(monkeypatch):
+    import tensorflow as tf
+
+    converted, convert = [], tf.lite.TFLiteConverter.convert
+    monkeypatch.setattr(
+        tf.lite.TFLiteConverter, "convert", lambda self: converted.append(self) or convert(self)
+    )
+    assert kd.cure(*cases.int8_log_of_softmax(), INT8).checks == len(converted) > 2
+
+
+@pytest.mark.slow
+def test_a_fault_that_moves_down_a_long_chain_is_followed_to_its_end():
+    small = layers.Dense(4, name="small")
+
+    def wire(inputs):
+        branches = [layers.Rescaling(200.0)(layers.Dense(4)(inputs)), small(inputs)]
+        hidden = layers.Concatenate()(branches)
+        for _ in range(4):  # Each is at fault only once those before it are kept.
+            hidden = layers.ZeroPadding1D((0, 1))(hidden)
+        return hidden
+
+    model, x = cases.wired(normal(8, 6, 4), wire)
+    cure = kd.cure(model, x, INT8)
+    chained = [layer.name for layer in model.layers[-5:]]
+    # The quantizer rounds a Concatenate's inputs to one scale even if it leaves that unquantized.
+    assert cure.keep_float32 == ["small", *chained]
+    assert kd.compare(model, x, INT8, keep_float32=chained).culprit.name == "small"
+    assert cure.report.ok

@@ -55,6 +55,7 @@ class RuntimeTarget(Target):
         engine: A runtime word, for which each subject is exported anew, or a file's path.
         probe: The model in local eager float32.
         kept: The `id` of each layer and plain operation that `litert:int8` leaves in float32.
+        exports_again: Whether a fault is tried again in float32, which takes a second export.
 
     Attributes:
         exported: For a word, the bytes of the last export.
@@ -69,8 +70,9 @@ class RuntimeTarget(Target):
         engine: str,
         probe: Target,
         kept: frozenset[int] = frozenset(),
+        exports_again: bool = True,
     ) -> None:
-        self.exported = b""
+        self.exported, self._exports_again = b"", exports_again
         self._kept = kept if engine == CALIBRATED else frozenset()
         self._backend, self._model, self._engine, self._probe = backend, model, engine, probe
         self._file = None if engine in RUNTIMES else Path(engine)
@@ -118,6 +120,8 @@ class RuntimeTarget(Target):
 
     def in_float32(self) -> "RuntimeTarget":
         if self._file is None and self._engine != self._runtime.words[0]:
+            if not self._exports_again:
+                return self
             return RuntimeTarget(self._backend, self._model, self._runtime.words[0], self._probe)
         nodes = self._program.nodes if self._program else ()
         # A file that is narrow itself would stay so.
