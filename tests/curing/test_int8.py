@@ -141,5 +141,5 @@ def test_a_fault_that_moves_down_a_long_chain_is_followed_to_its_end():
     chained = [layer.name for layer in model.layers[-5:]]
     # The quantizer rounds a Concatenate's inputs to one scale even if it leaves that unquantized.
     assert cure.keep_float32 == ["small", *chained]
-    assert kd.compare(model, x, INT8, keep_float32=chained).culprit.name == "small"
+    assert kd.compare(model, x, INT8, keep_float32=chained).culprit.name == chained[0]
     assert cure.report.ok
