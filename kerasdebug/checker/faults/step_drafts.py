@@ -183,16 +183,36 @@ def _draft_update(draft: Draft, operation: Update, arguments: dict[str, Any], re
         watched = f"optimizer.variables[{[*map(id, variables)].index(id(held[state_key]))}]"
     draft.body += [
         f'old = keras.ops.cast({watched}, "float32") + 0',
-        "optimizer.apply([gradient], [variable])",
+        *_applying(draft),
         f'return keras.ops.cast({watched}, "float32") - old',
+    ]
+
+
+def _uses(draft: Draft, backend: str) -> bool:
+    sides = draft.fault.passes.reference.side, draft.fault.passes.target.side
+    return any(side.words.startswith(backend) for side in sides)
+
+
+def _applying(draft: Draft) -> list[str]:
+    """On JAX, `fit` uses `stateless_apply`, which is other code in some optimizers."""
+    plain = "optimizer.apply([gradient], [variable])"
+    if not _uses(draft, "jax"):
+        return [plain]
+    return [
+        'if keras.backend.backend() == "jax":',
+        "    values = [each.value for each in optimizer.variables]",
+        "    new, values = optimizer.stateless_apply(values, [gradient], [variable.value])",
+        "    for each, value in zip([variable, *optimizer.variables], [*new, *values]):",
+        "        each.assign(value)",
+        "else:",
+        f"    {plain}",
     ]
 
 
 def _as_lookup_gradient(draft: Draft, given: str) -> list[str]:
     """TensorFlow hands on a row for each id that was looked up, and the others add those up."""
     dense = f"keras.ops.segment_sum({given}, variable.shape[0])"
-    sides = draft.fault.passes.reference.side, draft.fault.passes.target.side
-    if not any(side.words.startswith("tensorflow") for side in sides):
+    if not _uses(draft, "tensorflow"):
         return [f"gradient = {dense}"]
     sparse = f"tf.IndexedSlices({given}, tf.constant(variable.shape))"
     return [f'gradient = {sparse} if keras.backend.backend() == "tensorflow" else {dense}']

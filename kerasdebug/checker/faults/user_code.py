@@ -114,7 +114,9 @@ class ScriptSource:
         """Return the name under which a script has a class or a function."""
         name = code.__name__
         for module in _KERAS_MODULES:
-            if getattr(sys.modules.get(f"keras.{module}"), name, None) is code:
+            # On torch, Keras swaps a stock optimizer's class for a subclass of the same name.
+            public = getattr(sys.modules.get(f"keras.{module}"), name, None)
+            if public is code or (is_keras_code(code) and public in getattr(code, "__mro__", ())):
                 return f"keras.{module}.{name}"
         if getattr(keras, name, None) is code:
             return f"keras.{name}"
