@@ -55,6 +55,6 @@ export function reproducerView({onReproduce}) {
     said.textContent = error ?? note;
   };
   const title = "A script with only this layer, for a bug report";
-  const button = h("button", {id: "download-reproducer", title, onclick}, "Download reproducer");
-  return h("p", {id: "reproducer"}, button, said);
+  const attributes = {id: "download-reproducer", class: "primary", title, onclick};
+  return h("p", {id: "reproducer"}, h("button", attributes, "Download reproducer"), said);
 }
