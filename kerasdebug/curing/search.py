@@ -2,6 +2,7 @@
 
 from kerasdebug.curing.layers import LayerGraph
 from kerasdebug.curing.trials import CureTrial, CureTrials
+from kerasdebug.diff.records import FAULTS
 from kerasdebug.diff.render import headline
 
 _PATIENT_ROUNDS = 2
@@ -13,6 +14,10 @@ class Incurable(Exception):
 
 def fewest_layers(graph: LayerGraph, trials: CureTrials) -> list[str]:
     """Return layers with which the check passes, and without any one of which it fails."""
+    first = trials.keeping(())
+    assert first.report is not None
+    if not (first.ok or first.suspects or first.report.output.verdict in FAULTS):
+        raise Incurable(f"There is no fault to start from. {headline(first.report)}")
     keep = _give_back(_enough_layers(graph, trials), trials)
     if keep and not graph.not_kept(graph.calls, keep):
         raise Incurable("The check passes only with every layer in float32.")

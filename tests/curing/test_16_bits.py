@@ -202,6 +202,15 @@ def test_a_model_that_needs_float32_throughout_has_no_cure(tmp_path):
         cure.save(tmp_path / "cured.keras")
 
 
+def test_a_model_that_cannot_be_checked_gets_no_cure():
+    generator = np.random.default_rng(0)  # It can't be wound back, so the two sides differ.
+    noise = layers.Lambda(lambda x: x + ops.cast(generator.normal(size=6), x.dtype), (6,))
+    cure = kd.cure(chain(LONG, noise), LONG / 300, "mixed_float16")
+    assert "There is no fault to start from" in cure.summary
+    assert (cure.checks, cure.report.ok) == (1, False)
+
+
+@pytest.mark.slow
 @only_on("tensorflow")
 def test_a_fault_that_stays_in_float32_is_not_put_down_to_precision():
     cure = kd.cure(*cases.xla_global_max_nan(), "xla+mixed_float16")
