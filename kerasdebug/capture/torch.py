@@ -280,6 +280,9 @@ class Torch(Backend):
     def hold(self, variable: Any) -> Tensor:
         return stored_value(variable).detach().to("cpu", copy=True)
 
+    def is_traced(self, tensor: Tensor) -> bool:
+        return bool(getattr(tensor, "is_meta", False))  # Keras infers shapes with such tensors.
+
     def _widened(self, tensor: Tensor) -> Array:
         return self._as_array(tensor.float())
 

@@ -17,7 +17,7 @@ from kerasdebug.capture.wiring import untangled
 from kerasdebug.checker import coverage, masked_steps
 from kerasdebug.checker.backward.runner import BackwardRunner
 from kerasdebug.checker.bisection import Bisection
-from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.faulty_call import FaultyCall
 from kerasdebug.checker.faults.follow_up import FollowUp
 from kerasdebug.checker.group_rows import GroupRow, SharedSensitivity, is_group
 from kerasdebug.checker.layer_rows import LayerRow
@@ -244,7 +244,7 @@ class Checker:
                 row = _row(passes, index, name, slot, forward[name], self._lines[name])
                 rows.append(replace(row, backward=backward.get(name)))
                 slots[index] = (name, slot)
-                faults[index] = Fault.of(passes, name, outcomes[name], gradients.get(name))
+                faults[index] = FaultyCall.of(passes, name, outcomes[name], gradients.get(name))
 
         faults |= {index: row.fault for index, row in enumerate(step_rows, len(numbered))}
         others = {at: replace(row, fault=None) for at, row in enumerate(step_rows, len(numbered))}

@@ -159,7 +159,7 @@ class LayerRow(KerasRow):
             [
                 passes.backend.to_numpy(x)
                 for x in held
-                if keras.ops.is_tensor(x) and is_dense_float(x)
+                if keras.ops.is_tensor(x) and is_dense_float(x) and not passes.backend.is_traced(x)
             ],
         )
 

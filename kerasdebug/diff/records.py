@@ -106,7 +106,7 @@ class LayerDiff:
             the "state" in a variable that a layer writes.
         source: For a fault, its place in the code, as in "model.py:42". This is the first line
             whose own error is too large or, where that can't be told, the layer's `call`.
-        source_code: The text of that line.
+        source_code: The text of the line to blame, or nothing if `source` is only the function.
         wrong_side: For a fault, the side that float64 or finite differences show to be wrong. None
             if both are defensible, or if it could not be told.
     """

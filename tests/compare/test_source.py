@@ -3,6 +3,7 @@
 In this file, the line that a test expects ends in a comment that names it.
 """
 
+import inspect
 import linecache
 import runpy
 import sys
@@ -286,8 +287,19 @@ def test_a_function_that_a_stock_layer_is_given(kind, arguments):
 
 def test_a_stock_layer_gives_its_call_in_keras():
     found = fault_of(layers.UnitNormalization(), x=X * 300)
-    assert found.source.startswith("unit_normalization.py:")
-    assert found.source_code.startswith("def call(")
+    start = inspect.getsourcelines(layers.UnitNormalization.call)[1]
+    assert (found.source, found.source_code) == (f"unit_normalization.py:{start}", "")
+
+
+class Remembers(layers.Layer):
+    def call(self, x):
+        self.last = x  # While Keras builds the model, this tensor has no values.
+        return ops.square(x * 300) / 9e4  # remembers
+
+
+@pytest.mark.every_backend
+def test_a_layer_may_hold_a_tensor_from_when_it_was_built():
+    assert fault_of(Remembers()).source == line("remembers")
 
 
 def wide_loss(y, predictions):
@@ -340,10 +352,9 @@ def test_without_a_line_each_part_of_the_step_names_its_function(worker, monkeyp
     metrics = {"a": ["mae", Total(name="total")]}
     model.compile(Halved(0.1), {"a": "mse", "b": wide_loss}, metrics=metrics)
     report = kd.compare(model, X, y={"a": Y, "b": Y}, target=OTHER_BACKEND)
-    assert {(fault.part, fault.source_code.split("(")[0]) for fault in report.faults} == {
-        ("loss", "def wide_loss"),
-        ("metric", "def update_state"),
-        ("update", "def update_step"),
+    functions = {"loss": wide_loss, "metric": Total.update_state, "update": Halved.update_step}
+    assert {(fault.part, fault.source) for fault in report.faults} == {
+        (part, f"test_source.py:{inspect.getsourcelines(x)[1]}") for part, x in functions.items()
     }
 
 

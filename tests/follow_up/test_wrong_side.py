@@ -6,7 +6,6 @@ import pytest
 from keras import layers, ops
 
 import kerasdebug as kd
-from benchmarks import cases
 from tests.step.models import ELSEWHERE, X, Y, compiled, is_elsewhere, off_gradient_loss
 from tests.support import BadGradient, OverflowsInFloat16, chain, normal
 
@@ -102,6 +101,8 @@ def test_no_side_is_named_between_two_models_or_for_rows_that_agree():
 
 
 def test_the_report_quotes_the_line():
-    report = kd.compare(*cases.f16_unit_norm_overflow(), "mixed_float16")
-    assert f"  source     {report.culprit.source}" in str(report)
-    assert report.culprit.source in report._repr_html_()
+    report = kd.compare(chain(X, OverflowsInFloat16()), X, "mixed_float16")
+    quoted = f"{report.culprit.source}: return ops.exp(x * 0.0 + 20.0) * x"
+    assert report.culprit.source.startswith("support.py:")
+    assert f"  source     {quoted}" in str(report)
+    assert quoted in report._repr_html_()

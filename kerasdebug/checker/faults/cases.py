@@ -7,7 +7,7 @@ import numpy as np
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.capture.calls import StepOperation
 from kerasdebug.checker.faults.drafts import Draft
-from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.faulty_call import FaultyCall
 from kerasdebug.checker.faults.layer_drafts import draft_layer
 from kerasdebug.checker.faults.step_drafts import draft_step
 from kerasdebug.checker.faults.user_code import Unwritable
@@ -23,7 +23,7 @@ from kerasdebug.targets.words import BACKENDS, RUNTIMES
 _SHARE_IN_16_BITS, _SHARE_IN_FLOAT32 = 0.05, 0.001
 
 
-def case_of(row: LayerDiff, fault: Fault, places: tuple[SideSpec, SideSpec]) -> FaultCase:
+def case_of(row: LayerDiff, fault: FaultyCall, places: tuple[SideSpec, SideSpec]) -> FaultCase:
     """Return the case of a faulty row, or raise `Unwritable`."""
     passes, key = fault.passes, fault.key
     _require_one_model(places, passes.subject.model)

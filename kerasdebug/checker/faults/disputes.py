@@ -14,7 +14,7 @@ from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Slot, StepOperation
 from kerasdebug.capture.subject import is_keras_code, layers_of
 from kerasdebug.checker.backward.rows import LayerGradients
-from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.faulty_call import FaultyCall
 from kerasdebug.checker.passes import as_rerun
 from kerasdebug.checker.replay import LayerReplay, Operands
 from kerasdebug.checker.sides import SideSpec
@@ -34,7 +34,9 @@ from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.words import BACKENDS, RUNTIMES
 
 
-def wrong_side_of(row: LayerDiff, fault: Fault, places: tuple[SideSpec, SideSpec]) -> SideVerdict:
+def wrong_side_of(
+    row: LayerDiff, fault: FaultyCall, places: tuple[SideSpec, SideSpec]
+) -> SideVerdict:
     """Return which side of a row's fault is wrong, as far as that can be told."""
     passes, key, (reference, target) = fault.passes, fault.key, places
     # An original, or the model itself, says what is right by definition.
@@ -64,7 +66,7 @@ def _is_stock(operation: Any) -> bool:
 class _RowDispute(Dispute):
     """Runs the row by itself, on the two sides and on others."""
 
-    def __init__(self, row: LayerDiff, fault: Fault, is_converted: bool) -> None:
+    def __init__(self, row: LayerDiff, fault: FaultyCall, is_converted: bool) -> None:
         assert fault.key is not None
         self._fault, self._passes, self._key = fault, fault.passes, fault.key
         self._replay = LayerReplay(fault.passes, fault.call_name)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Slot
-from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.faulty_call import FaultyCall
 from kerasdebug.checker.faults.user_code import ScriptSource, Unwritable
 from kerasdebug.diff.judging.limits import coarsest
 from kerasdebug.diff.judging.questions import TensorPair
@@ -25,7 +25,7 @@ class Draft:
         gradient_at: The input whose gradient is compared, if one is.
     """
 
-    fault: Fault
+    fault: FaultyCall
     pair: TensorPair
     source: ScriptSource = field(default_factory=ScriptSource)
     setup: list[str] = field(default_factory=list)

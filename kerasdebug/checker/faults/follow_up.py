@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kerasdebug.checker.faults.cases import case_of
 from kerasdebug.checker.faults.disputes import wrong_side_of
-from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.faulty_call import FaultyCall
 from kerasdebug.checker.faults.user_code import Unwritable
 from kerasdebug.checker.sides import SideSpec
 from kerasdebug.checker.source.finder import SourceLine, find_source
@@ -16,6 +16,7 @@ from kerasdebug.diff.records import FAULTS, LayerDiff
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.reproducer.case import FaultCase, giving
 from kerasdebug.errors import brief
+from kerasdebug.targets.protocol import ends_the_check
 
 # How many new faults of one check are asked about their wrong side, which takes some 30 reruns.
 _MOST_DISPUTES = 10
@@ -34,13 +35,13 @@ class FollowUp:
         self._limits, self._places = limits, places
         self._found: dict[tuple[str, ...], _Findings] = {}
 
-    def completed(self, report: Report, faults: Mapping[int, Fault | None]) -> Report:
+    def completed(self, report: Report, faults: Mapping[int, FaultyCall | None]) -> Report:
         """Return the report with what was found out. `faults` goes by the rows' indices."""
         known = len(self._found)
         for row in faults_in_step_order(report.rows):
             if (fault := faults[row.index]) and _key(row) not in self._found:
                 has_time = len(self._found) < known + _MOST_DISPUTES
-                side = wrong_side_of(row, fault, self._places) if has_time else SideVerdict()
+                side = self._wrong_side(row, fault) if has_time else SideVerdict()
                 self._found[_key(row)] = _Findings(find_source(fault, self._limits), side)
         if culprit := report.culprit:
             report = replace(
@@ -51,7 +52,15 @@ class FollowUp:
         )
         return replace(report, layers=layers, step_rows=step_rows)
 
-    def _case(self, row: LayerDiff, fault: Fault | None) -> FaultCase | str:
+    def _wrong_side(self, row: LayerDiff, fault: FaultyCall) -> SideVerdict:
+        try:
+            return wrong_side_of(row, fault, self._places)
+        except Exception as error:  # The verdict stands, even if memory runs out or a process dies.
+            if not ends_the_check(error):
+                raise
+            return SideVerdict()
+
+    def _case(self, row: LayerDiff, fault: FaultyCall | None) -> FaultCase | str:
         if fault is None:
             return "only one side has it"
         try:

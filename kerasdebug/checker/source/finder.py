@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import linecache
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import StepOperation
 from kerasdebug.capture.statements.functions import function_of, users_functions
 from kerasdebug.capture.subject import attributes_restored, stateless
-from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.faulty_call import FaultyCall
 from kerasdebug.checker.source.passes import StatementPasses
 from kerasdebug.checker.source.rows import StatementGradients, StatementRow
 from kerasdebug.diff.judging.gradient_evidence import GradientEvidence
@@ -37,7 +37,7 @@ class SourceLine:
         return SourceLine(f"{os.path.basename(file)}:{line}", text)
 
 
-def find_source(fault: Fault, limits: Limits) -> SourceLine | None:
+def find_source(fault: FaultyCall, limits: Limits) -> SourceLine | None:
     """Return the line at which a row goes wrong, or None if it has no Python code.
 
     Where the line can't be told, that is the first line of the function that computes the row.
@@ -54,7 +54,7 @@ def find_source(fault: Fault, limits: Limits) -> SourceLine | None:
     return None
 
 
-def _faulty_line(fault: Fault, limits: Limits) -> SourceLine | None:
+def _faulty_line(fault: FaultyCall, limits: Limits) -> SourceLine | None:
     sides = fault.passes.reference, fault.passes.target
     if any(x.is_recorded or x.self_check or not x.takes_feeds for x in sides):
         return None
@@ -70,7 +70,7 @@ def _faulty_line(fault: Fault, limits: Limits) -> SourceLine | None:
     return SourceLine.at(row.span.statement.file, row.span.statement.line)
 
 
-def _blamed_value(passes: StatementPasses, fault: Fault, limits: Limits) -> Row | None:
+def _blamed_value(passes: StatementPasses, fault: FaultyCall, limits: Limits) -> Row | None:
     assert fault.key is not None
     key, fmt = fault.key, fault.passes.number_format(fault.call_name)
     reference, target = fault.passes.pair(key)
@@ -106,7 +106,7 @@ def _blamed_gradient(
     return blame_gradient(reached, symptom, spoilt_by, limits)
 
 
-def _part_at_fault(fault: Fault) -> Any:
+def _part_at_fault(fault: FaultyCall) -> Any:
     """The layer, or for a part of the step the user's loss, metric, regularizer or optimizer."""
     call, passes = fault.call, fault.passes
     if not isinstance(call.operation, StepOperation):
@@ -131,4 +131,4 @@ def _first_line(function: Any) -> SourceLine:
     after = linecache.getlines(file)[line - 1 :]
     if after and after[0].lstrip().startswith("@"):  # Python counts from the first decorator.
         line += next(at for at, text in enumerate(after) if text.lstrip().startswith("def "))
-    return SourceLine.at(file, line)
+    return replace(SourceLine.at(file, line), code="")  # No line of it is to blame.

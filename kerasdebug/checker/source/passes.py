@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kerasdebug.arrays import Array
 from kerasdebug.capture.calls import Pull, Slot, Statement
 from kerasdebug.capture.statements.watcher import text_of
-from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.faulty_call import FaultyCall
 from kerasdebug.checker.replay import LayerReplay
 from kerasdebug.diff.judging.limits import FORMATS, NumberFormat, coarsest, jitters_for
 from kerasdebug.diff.judging.questions import Arrays
@@ -46,7 +46,7 @@ class StatementPasses:
         spans: The statements in the order in which they ran.
     """
 
-    def __init__(self, fault: Fault) -> None:
+    def __init__(self, fault: FaultyCall) -> None:
         self._fault, self._passes = fault, fault.passes
         self.reference, self.target = fault.passes.reference, fault.passes.target
         self._replay = LayerReplay(fault.passes, fault.call_name)

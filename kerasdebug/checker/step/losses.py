@@ -16,7 +16,7 @@ from kerasdebug.capture.step.losses import BatchMetrics, Compiled, OutputLoss, O
 from kerasdebug.capture.subject import attributes_restored, is_keras_code, layers_of, stateless
 from kerasdebug.checker.backward.flow import Flow
 from kerasdebug.checker.backward.runner import BackwardRunner
-from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.faulty_call import FaultyCall
 from kerasdebug.checker.passes import Passes, as_rerun
 from kerasdebug.checker.step.names import row_name, unique
 from kerasdebug.checker.step.passes import (
@@ -192,7 +192,7 @@ class LossChecker:
 
         def with_gradient(row: JudgedRow) -> JudgedRow:
             found = gradients.get(row.call_name)
-            fault = Fault.of(step, row.call_name, row.outcome, found)
+            fault = FaultyCall.of(step, row.call_name, row.outcome, found)
             return replace(row, gradient=found and replace(found, evidence=None), fault=fault)
 
         return [*map(with_gradient, rows)], flow

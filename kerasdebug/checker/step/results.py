@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kerasdebug.checker.faults.fault import Fault
+from kerasdebug.checker.faults.faulty_call import FaultyCall
 from kerasdebug.checker.passes import as_rerun
 from kerasdebug.checker.step.passes import StepPasses
 from kerasdebug.checker.step.rows import BothSides, RowSpec, SharedCall, StepRow
@@ -41,7 +41,7 @@ class JudgedRow:
     call_name: str
     shown: BothSides | None
     gradient: GradientResult | None = None
-    fault: Fault | None = None
+    fault: FaultyCall | None = None
 
     @staticmethod
     def of(row: StepRow, outcome: Outcome) -> "JudgedRow":
@@ -59,7 +59,7 @@ class JudgedRow:
             dtype=shown.dtypes[1] if shown else "",
             part=PARTS[row.kind],
         )
-        fault = Fault.of(row.passes, row.call_name, outcome, None)
+        fault = FaultyCall.of(row.passes, row.call_name, outcome, None)
         return JudgedRow(record, outcome, row.call_name, shown, fault=fault)
 
     def as_record(self, index: int) -> LayerDiff:

@@ -10,7 +10,7 @@ from kerasdebug.diff.judging.outcomes import Outcome
 
 
 @dataclass(frozen=True)
-class Fault:
+class FaultyCall:
     """One fault, during the check that found it.
 
     Attributes:
@@ -28,12 +28,12 @@ class Fault:
     @staticmethod
     def of(
         passes: Passes, call_name: str, forward: Outcome, backward: GradientResult | None
-    ) -> "Fault | None":
+    ) -> "FaultyCall | None":
         """Return a row's fault, if it has one. That of the forward pass comes first."""
         if forward.is_fault:
-            return Fault(passes, call_name, forward.key)
+            return FaultyCall(passes, call_name, forward.key)
         if backward and backward.evidence:
-            return Fault(passes, call_name, backward.evidence.look.worst, backward.evidence)
+            return FaultyCall(passes, call_name, backward.evidence.look.worst, backward.evidence)
         return None
 
     @property
