@@ -125,7 +125,7 @@ def test_each_check_converts_the_model_once(monkeypatch):
     assert kd.cure(*cases.int8_log_of_softmax(), INT8).checks == len(converted) > 2
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_fault_that_moves_down_a_long_chain_is_followed_to_its_end():
     small = layers.Dense(4, name="small")
 
