@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kerasdebug.diff.coverage import count_rows, left_out
 from kerasdebug.diff.judging.culprit import RunStatus, RunVerdict, faults_in_step_order
-from kerasdebug.diff.records import FAULTS, LayerDiff, Part, Side
+from kerasdebug.diff.records import FAULTS, LayerDiff, Part, Side, quoted_source
 from kerasdebug.diff.report import Report
 from kerasdebug.stats.drift import list_devices
 from kerasdebug.text import count
@@ -91,7 +91,7 @@ class ConsoleReporter:
             others = count_rows((row.part for row in alike), "other")
             also = f" Likewise at fault: {others}." if alike else ""
             line = f"{fault.name} {fault.symptom}{self._on(devices)}: {fault.cause}{also}"
-            lines.append(f"{line} See {fault.quoted_source}" if fault.source_code else line)
+            lines.append(f"{line} See {quoted_source(fault)}" if fault.source_code else line)
         if more := [row.part for group in groups[_LINES_PER_CHECK:] for row in group]:
             lines.append(f"and {count_rows(more, 'more')} at fault.")
         return lines

@@ -159,13 +159,13 @@ class LayerDiff:
         return self._deciding.carried_error
 
     @property
-    def quoted_source(self) -> str:
-        """Its place in the code with the text of that line, or nothing if neither is known."""
-        return ": ".join(filter(None, (self.source, self.source_code)))
-
-    @property
     def harm(self) -> float:
         return self.forward.harm
+
+
+def quoted_source(row: LayerDiff) -> str:
+    """Return a row's place in the code with the text of that line, as far as these are known."""
+    return ": ".join(filter(None, (row.source, row.source_code)))
 
 
 @dataclass(frozen=True, eq=False)

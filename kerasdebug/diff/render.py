@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kerasdebug.diff.coverage import count_rows
 from kerasdebug.diff.judging.causes import RAISES
-from kerasdebug.diff.records import FAULTS, LayerDiff, Metrics
+from kerasdebug.diff.records import FAULTS, LayerDiff, Metrics, quoted_source
 from kerasdebug.text import printable
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def as_text(report: "Report") -> str:
     widths = [max(len(row[column]) for row in table) for column in range(len(columns))]
     lines = _wrap(headline(report), 5)
     if report.culprit and report.culprit.source:
-        lines += _wrap(f"  source     {report.culprit.quoted_source}", 2)
+        lines += _wrap(f"  source     {quoted_source(report.culprit)}", 2)
     lines += [printable(f"  reference  {report.reference}")]
     lines += [printable(f"  target     {report.target}")]
     if report.differences:
@@ -79,7 +79,7 @@ def as_html(report: "Report") -> str:
         rows.append("".join(f'<td style="{style}">{html.escape(cell)}</td>' for cell in cells))
     differences = "".join(f"<br>{html.escape(each)}" for each in report.differences)
     closing = " ".join((_totals(report, len(shown)), *_remarks(report), *report.not_compared))
-    source = report.culprit and report.culprit.quoted_source
+    source = report.culprit and quoted_source(report.culprit)
     return (
         f"<p><b>{html.escape(headline(report))}</b></p>"
         f"{f'<p><code>{html.escape(source)}</code></p>' if source else ''}"

@@ -43,7 +43,7 @@ class Report:
             metrics. They are numbered after the layers.
         not_compared: What the check left out, in short sentences.
         differences: From `verify`: how the two machines differ, and the two models' settings.
-        culprit_case: Gives what `reproducer` writes its script from, or else the reason that there
+        _culprit_case: Gives what `reproducer` writes its script from, or else the reason that there
             is none, as a clause.
     """
 
@@ -57,7 +57,7 @@ class Report:
     step_rows: list[LayerDiff] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
-    culprit_case: Callable[[], FaultCase | str] = field(default=lambda: _NO_CASE, compare=False)
+    _culprit_case: Callable[[], FaultCase | str] = field(default=lambda: _NO_CASE, compare=False)
 
     @property
     def rows(self) -> list[LayerDiff]:
@@ -161,10 +161,10 @@ class Report:
 
     def __getstate__(self) -> dict[str, Any]:
         kept = _PickledValues(self.rows, self.values, self.why_no_values)
-        if not isinstance(case := self.culprit_case(), str) and case.nbytes > _PICKLED_BYTES:
+        if not isinstance(case := self._culprit_case(), str) and case.nbytes > _PICKLED_BYTES:
             case = "its arrays were too large to be pickled with the report"
         functions = {"values": kept.get, "why_no_values": kept.why_missing}
-        return vars(self) | functions | {"culprit_case": giving(case)}
+        return vars(self) | functions | {"_culprit_case": giving(case)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Through the constructor, so that a field that an older pickle lacks gets its default.

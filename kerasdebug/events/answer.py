@@ -9,7 +9,7 @@ import numpy as np
 from kerasdebug.arrays import Array
 from kerasdebug.diff.coverage import count_rows, left_out
 from kerasdebug.diff.judging.culprit import RunVerdict
-from kerasdebug.diff.records import Part, Phase
+from kerasdebug.diff.records import Part, Phase, quoted_source
 from kerasdebug.events.format import FIRST_FAULT_CODE, VERDICTS
 from kerasdebug.events.overview import Overview
 from kerasdebug.events.timeline import Timeline, checks_of
@@ -106,7 +106,9 @@ def conclude(timeline: Timeline, overview: Overview) -> Answer:
     if (culprit := verdict.culprit) is not None:
         statement = f"{culprit.symptom or 'is at fault'} from step {step}"
         cause = f"{culprit.cause} {report.note}".strip()
-        return Answer("fault", step, culprit.name, statement, cause, *totals, culprit.quoted_source)
+        return Answer(
+            "fault", step, culprit.name, statement, cause, *totals, quoted_source(culprit)
+        )
     if verdict.status == "outputs differ":
         statement = f"The outputs differ from step {step}, though no single layer is at fault"
         return Answer("fault", step, None, statement, report.output.cause, *totals)

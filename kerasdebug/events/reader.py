@@ -60,7 +60,7 @@ class Check:
             note,
             step_rows=rows[layers:],
             not_compared=list(self.header.not_compared),
-            culprit_case=values.culprit_case,
+            _culprit_case=values.culprit_case,
         )
 
 

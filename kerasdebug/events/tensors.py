@@ -114,7 +114,7 @@ class TensorStore:
 
     def _save_case(self, label: str, report: Report) -> list[str] | str:
         """Store what the culprit's reproducer is written from. Return its place, or why not."""
-        case = report.culprit_case()
+        case = report._culprit_case()
         if isinstance(case, str) or (arrays := as_stored(case)) is None:
             return "not_stock"
         if not self._budget.fits(_bytes_of(arrays)):

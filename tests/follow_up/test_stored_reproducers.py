@@ -35,7 +35,7 @@ def large_dense():
 
 @pytest.fixture(scope="module")
 def stored():
-    return as_stored(kd.compare(*cases.f16_large_variance(), "mixed_float16").culprit_case())
+    return as_stored(kd.compare(*cases.f16_large_variance(), "mixed_float16")._culprit_case())
 
 
 def with_fields(arrays, **changes):
@@ -53,8 +53,10 @@ def test_export_writes_the_script_with_the_weights_and_one_example(tmp_path, cap
     code, printed = run_here(tmp_path / "bug.py")
     assert (code, printed.endswith("The two sides differ.\n")) == (1, True)
     first, last = (timeline.report(step) for step in timeline.steps)
-    assert first.culprit_case().inputs["x"].shape == (1, 40)
-    np.testing.assert_array_equal(first.culprit_case().inputs["x"], last.culprit_case().inputs["x"])
+    assert first._culprit_case().inputs["x"].shape == (1, 40)
+    np.testing.assert_array_equal(
+        first._culprit_case().inputs["x"], last._culprit_case().inputs["x"]
+    )
     assert (last.culprit.wrong_side, last.culprit.source[:9]) == ("target", "dense.py:")
 
 

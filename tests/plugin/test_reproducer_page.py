@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks import cases
+from kerasdebug.diff.records import quoted_source
 from tests.follow_up.scripts import run_here
 from tests.follow_up.test_stored_reproducers import large_dense, train
 from tests.plugin.test_dashboard import download
@@ -17,7 +18,7 @@ pytestmark = [pytest.mark.browser, pytest.mark.slow]
 def test_the_button_gives_a_script_that_fails_and_says_that_it_was_not_run(visit, logs, tmp_path):
     culprit = train(*cases.f16_unit_norm_overflow(), logs).report(0).culprit
     tab = visit()
-    expect(tab.frame.locator("#source")).to_have_text(culprit.quoted_source)
+    expect(tab.frame.locator("#source")).to_have_text(quoted_source(culprit))
     expect(tab.frame.locator("#cause")).to_contain_text("so the target is wrong.")
     name, content = download(tab, "reproducer")
     expect(tab.frame.locator("#reproducer-note")).to_contain_text("has not been run")

@@ -4,6 +4,7 @@ Run it whenever something new is stored. Never change or remove one that is alre
 """
 
 import contextlib
+import dataclasses
 import io
 import json
 import sys
@@ -22,7 +23,7 @@ def shown(folder, *options):
 
 def contents(folder):
     """All that the public readers give."""
-    found = {"show": shown(folder), "checks": {}, "values": {}}
+    found = {"show": shown(folder), "checks": {}, "values": {}, "reproducers": {}}
     for timeline in kd.read(folder):
         for step in timeline.steps:
             key, report = f"{timeline.name} {step}", timeline.report(step)
@@ -33,6 +34,10 @@ def contents(folder):
                 for name, each in stored
                 if each is not None
             }
+            if not isinstance(case := report._culprit_case(), str):
+                arrays = {name: f"{x.shape} {x.tobytes().hex()}" for name, x in case.arrays.items()}
+                sides = [*map(dataclasses.asdict, case.sides)]
+                found["reproducers"][key] = {"code": case.code, "sides": sides, **arrays}
     logged = Logged(folder / "summaries")
     found["summaries"] = {tag: list(logged[tag]) for tag in sorted(logged.tags)}
     return found
@@ -41,14 +46,18 @@ def contents(folder):
 def train(folder):
     import keras
 
-    from tests.support import BadGradient, OverflowsInFloat16, chain, normal
+    from tests.support import BadGradient, chain, normal
 
     x = normal(8, 1, 2, 1)
     x[5, 0, 1] = float("nan")
     stack = [keras.layers.Dense(2, "relu", name="dense"), BadGradient(2.0, "float16", name="slope")]
     norm = keras.layers.BatchNormalization(name="norm")
     pixels = [keras.layers.Rescaling(2.0, name="scale"), keras.layers.Flatten(name="flat")]
-    model = chain(x, *pixels, norm, *stack, OverflowsInFloat16(name="exp"))
+    overflow = [
+        keras.layers.Rescaling(0.01, 12.0),
+        keras.layers.Activation("exponential", name="exp"),
+    ]
+    model = chain(x, *pixels, norm, *stack, *overflow, keras.layers.Rescaling(1e-5))
     model.compile("sgd", "mse", metrics=["mae"])
     ours = [
         kd.DiffCallback(folder, target="eager+mixed_float16", every_steps=9, tensors="4-99,faults"),

@@ -45,7 +45,7 @@ class FollowUp:
                 self._found[_key(row)] = _Findings(find_source(fault, self._limits), side)
         if culprit := report.culprit:
             report = replace(
-                report, culprit_case=giving(self._case(culprit, faults[culprit.index]))
+                report, _culprit_case=giving(self._case(culprit, faults[culprit.index]))
             )
         layers, step_rows = (
             [*map(self._with_findings, x)] for x in (report.layers, report.step_rows)

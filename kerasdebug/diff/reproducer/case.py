@@ -88,7 +88,7 @@ class FaultCase:
 
 
 def giving(case: FaultCase | str) -> Callable[[], FaultCase | str]:
-    """Return a `Report.culprit_case` that gives this, and can be pickled."""
+    """Return a `Report._culprit_case` that gives this, and can be pickled."""
     return functools.partial(_itself, case)
 
 

@@ -36,7 +36,7 @@ def culprit_case_of(report: "Report") -> FaultCase:
     """Return what the culprit's script is written from, or raise if there is nothing."""
     if (culprit := report.culprit) is None:
         raise UsageError("No row is at fault, so there is nothing to reproduce.")
-    if isinstance(case := report.culprit_case(), str):
+    if isinstance(case := report._culprit_case(), str):
         raise UsageError(printable(f"There is no reproducer for {culprit.name}: {case}."))
     return case
 
