@@ -51,6 +51,8 @@ def as_text(report: "Report") -> str:
     lines = _wrap(headline(report), 5)
     if report.culprit and report.culprit.source:
         lines += _wrap(f"  source     {quoted_source(report.culprit)}", 2)
+    if report.culprit and report.culprit.wrong_side:
+        lines.append(f"  wrong side {report.culprit.wrong_side}")
     lines += [printable(f"  reference  {report.reference}")]
     lines += [printable(f"  target     {report.target}")]
     if report.differences:

@@ -84,7 +84,7 @@ def test_the_side_in_16_bits_is_wrong_whichever_it_is(layer, narrow):
     sides = {"reference": "float32", "target": "float32", narrow: "mixed_float16"}
     report = kd.compare(chain(X, layer()), X, **sides, gradients=True)
     assert report.culprit.wrong_side == narrow
-    assert report.culprit.cause.endswith(f"so the {narrow} is wrong.")
+    assert f"  wrong side {narrow}" in str(report)
 
 
 def test_a_loss_is_held_to_its_own_slope():

@@ -19,7 +19,7 @@ def test_the_button_gives_a_script_that_fails_and_says_that_it_was_not_run(visit
     culprit = train(*cases.f16_unit_norm_overflow(), logs).report(0).culprit
     tab = visit()
     expect(tab.frame.locator("#source")).to_have_text(quoted_source(culprit))
-    expect(tab.frame.locator("#cause")).to_contain_text("so the target is wrong.")
+    expect(tab.frame.locator("#layer .facts").first).to_contain_text("the target is wrong")
     name, content = download(tab, "reproducer")
     expect(tab.frame.locator("#reproducer-note")).to_contain_text("has not been run")
     (tmp_path / name).write_bytes(content)

@@ -74,11 +74,12 @@ class _RowDispute(Dispute):
         self.is_gradient, self.is_converted = fault.gradient is not None, is_converted
         if fault.gradient:
             self.pair = fault.gradient.look.pair(fault.key)
-            self._is_narrow = fault.gradient.row.number_format.is_narrow
+            self.is_narrow = fault.gradient.row.number_format.is_narrow
         else:
             self.pair = TensorPair(*fault.passes.pair(fault.key))
-            self._is_narrow = fault.passes.number_format(fault.call_name).is_narrow
-        is_overflow = row.verdict == "nonfinite" and self._is_narrow
+            self.is_narrow = fault.passes.number_format(fault.call_name).is_narrow
+        self.is_narrow |= bool(fault.passes.own.calls[fault.call_name].quantized)
+        is_overflow = row.verdict == "nonfinite" and self.is_narrow
         self.is_from_rounding = row.verdict == "precision" or is_overflow
         self.is_stock = _is_stock(fault.call.operation)
         plain = fault.passes.probe.side
@@ -94,7 +95,7 @@ class _RowDispute(Dispute):
         is_on = (
             backend == "tensorflow" or getattr(keras.config, "x64_mode", lambda: "off")() != "off"
         )
-        if self._runs_elsewhere and (is_on or (may_start_process and not self._is_narrow)):
+        if self._runs_elsewhere and (is_on or (may_start_process and not self.is_narrow)):
             tensors = {
                 slot: x.astype(np.float64) if x.dtype.kind == "f" else x
                 for slot, x in self.operands.tensors.items()
@@ -106,7 +107,7 @@ class _RowDispute(Dispute):
                 found = self._run(place, replace(self.operands, tensors=tensors))
                 if found.dtype == np.float64:
                     return "float64", found
-        if self._is_narrow:
+        if self.is_narrow:
             return "float32", self._run(self._passes.probe, self.operands)
         return None
 

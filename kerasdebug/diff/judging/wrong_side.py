@@ -38,6 +38,7 @@ class Dispute(ABC):
         pair: Both sides' values.
         is_gradient: Whether they are gradients.
         is_from_rounding: Whether the fault was put down to a number format.
+        is_narrow: Whether a side has a coarser format than float32 for it.
         is_converted: Whether the target was converted from the reference, and so must match it.
         is_stock: Whether all of its code is Keras's own, and quantizes nothing.
         runs_own_code: The side that runs the very code that `in_wider_format` runs, if one does.
@@ -46,6 +47,7 @@ class Dispute(ABC):
     pair: TensorPair
     is_gradient: bool = False
     is_from_rounding: bool = False
+    is_narrow: bool = False
     is_converted: bool = False
     is_stock: bool = False
     runs_own_code: SideName | None = None
@@ -91,6 +93,8 @@ def _by_wider_format(dispute: Dispute) -> SideVerdict:
     name, exact = dispute.in_wider_format(may_start_process=is_loss) or ("", None)
     if exact is not None and not count_nonfinite(exact):
         far = _far_side(pair, exact)
+        if far and dispute.is_from_rounding and dispute.is_narrow:
+            return SideVerdict(far)  # Its cause already says what that side's format does to it.
         if far and (is_loss or far == dispute.runs_own_code):
             found = f"In {name} it gives the {_other(far)}'s values"
             return SideVerdict(far, f"{found}, so the {far} is wrong.")

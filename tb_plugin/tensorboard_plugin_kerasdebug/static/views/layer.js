@@ -64,6 +64,7 @@ export function layerHeader(check, name, phase, times, {onMoveStep, onSelect, on
   const other = phase === "forward" ? "backward" : "forward";
   const otherFault = format.isFault(format.VERDICTS.indexOf(layer[other]?.verdict));
   const source = [layer.source, layer.source_code].filter(Boolean).join(": ");
+  if (layer.wrong_side && !otherFault) facts.push(`the ${layer.wrong_side} is wrong`);
   const tests = Object.entries(TESTS).filter(([key]) => !Number.isNaN(metrics[key]));
   const test = ([key, label]) =>
     h(
