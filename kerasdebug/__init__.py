@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kerasdebug.callbacks.summary import SummaryCallback
     from kerasdebug.checker.compare import compare
     from kerasdebug.curing.cure import cure
+    from kerasdebug.curing.result import Cure
     from kerasdebug.describing.describe import describe
     from kerasdebug.diagnosing.diagnose import diagnose
     from kerasdebug.diff.records import LayerDiff
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from kerasdebug.summaries.writer import SummaryWriter
 
 __all__ = [
+    "Cure",
     "DiffCallback",
     "Finding",
     "KerasDebugWarning",

@@ -17,7 +17,7 @@ from kerasdebug.diff.records import LayerValues, Metrics, Side
 ROOT = Path(__file__).parent.parent
 NAMED = {name: getattr(module, name) for module in (kd, hooks) for name in module.__all__}
 # Users are handed these, but never make one.
-HANDED_OUT = (kd.Report, kd.LayerDiff, kd.Finding, kd.Structure, kd.Timeline)
+HANDED_OUT = (kd.Report, kd.LayerDiff, kd.Finding, kd.Structure, kd.Timeline, kd.Cure)
 HANDED_OUT += (Metrics, Side, LayerValues)
 
 

@@ -19,7 +19,7 @@ from kerasdebug.errors import ReloadFailed, brief
 from kerasdebug.targets.precision import own_policy, policies_set
 from kerasdebug.targets.request import Request
 from kerasdebug.targets.words import Words
-from kerasdebug.targets.worker.reloaded import _save as save_model
+from kerasdebug.targets.worker.reloaded import save_model
 
 
 def check_tflite_file(model: Any, x: Any, content: bytes) -> Report:

@@ -1,5 +1,6 @@
 """Each private attribute in kerasdebug/internals still exists, and means what we take it to."""
 
+import inspect
 import threading
 
 import keras
@@ -9,6 +10,7 @@ from keras import layers, ops
 
 from kerasdebug.internals import keras as private
 from kerasdebug.internals import python
+from kerasdebug.internals.litert import quantizer
 from tests.support import run_python
 
 pytestmark = pytest.mark.every_backend
@@ -321,3 +323,7 @@ def test_the_arrays_of_a_fit_are_found_as_it_begins():
 def test_a_wrapped_metric_keeps_its_function():
     metric = keras.metrics.MeanMetricWrapper(keras.losses.huber)
     assert vars(metric)[private.METRIC_FUNCTION] is keras.losses.huber
+
+
+def test_the_converters_quantizer_takes_a_list_of_operators_to_leave_out():
+    assert "denylisted_nodes" in inspect.signature(getattr(*quantizer())).parameters

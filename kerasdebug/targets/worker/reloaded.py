@@ -100,7 +100,7 @@ class _ReloadingClient(WorkerClient):
             )
         with tempfile.TemporaryDirectory(prefix="kerasdebug") as folder:
             path = Path(folder) / "model.keras"
-            custom = _save(subject, path)
+            custom = save_model(subject, path)
             job = self._reload_job(subject, path, custom)
             super()._load_subject(subject)
             is_safe = self._process.ask("reload", self._pack(job))
@@ -144,7 +144,7 @@ def _holding_values(subject: Subject) -> AbstractContextManager[None]:
     return borrow([(x, {VARIABLE_VALUE: subject.state[id(x)]}) for x in emptied])
 
 
-def _save(subject: Subject, path: Path) -> dict[str, Any]:
+def save_model(subject: Subject, path: Path) -> dict[str, Any]:
     """Save the model, and return the classes and functions in the file that aren't Keras's."""
     custom = {}
 
