@@ -58,7 +58,7 @@ def require_policies(calls: Mapping[str, Call], policies: Mapping[int, str], loa
         if wanted and (found := own_policy(twin.operation)) != wanted:
             raise ReloadFailed(
                 f"A .keras file loads {call.operation.name!r} in {found} and not in {wanted}, "
-                "since the code that makes that layer sets its dtype."
+                "since the code that makes that layer doesn't pass a dtype on to it."
             )
 
 

@@ -291,6 +291,17 @@ def test_a_stock_layer_gives_its_call_in_keras():
     assert (found.source, found.source_code) == (f"unit_normalization.py:{start}", "")
 
 
+class Cell(layers.SimpleRNNCell):
+    def call(self, x, states, training=False):
+        return super().call(ops.square(x * 300) / 9e4, states)
+
+
+@pytest.mark.every_backend
+def test_a_recurrent_layer_gives_the_call_of_its_cell():
+    found = fault_of(layers.RNN(Cell(3)), x=normal(4, 3, 8))
+    assert found.source == f"test_source.py:{inspect.getsourcelines(Cell.call)[1]}"
+
+
 class Remembers(layers.Layer):
     def call(self, x):
         self.last = x  # While Keras builds the model, this tensor has no values.

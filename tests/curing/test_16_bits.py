@@ -151,7 +151,7 @@ def without_config():
 
 
 @pytest.mark.parametrize(
-    ("build", "why"), [(Subclassed, "sets its dtype"), (without_config, "get_config")]
+    ("build", "why"), [(Subclassed, "pass a dtype on"), (without_config, "get_config")]
 )
 def test_a_cure_that_no_file_can_hold_is_given_as_lines_only(build, why, tmp_path):
     model = build()

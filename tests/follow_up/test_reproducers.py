@@ -1,5 +1,6 @@
 """A reproducer fails while the fault is there, and passes once it is mended."""
 
+import dataclasses
 import math
 import pickle
 import runpy
@@ -117,9 +118,38 @@ class Hasty(keras.optimizers.SGD):
         super().update_step(gradient, variable, learning_rate * gain(variable))
 
 
+@dataclasses.dataclass
+class Settings:
+    width: int
+    name: str = "plain"
+
+
+class Lazy(layers.Layer):
+    """Its sublayers are built by their first call, and its fault is in what it hands to one."""
+
+    def __init__(self, settings, is_on=False, **k):
+        super().__init__(**k)
+        self.settings, self.is_on = settings, is_on
+        self.k, self.out = layers.Dense(settings.width), layers.Dense(2, use_bias=False)
+
+    def call(self, x):
+        is_on = self.is_on and self.settings.name == "faulty"
+        return self.out(self.k(x) * (gain(x) if is_on else 1.0))
+
+    def get_config(self):
+        return {**super().get_config(), "settings": self.settings, "is_on": False}
+
+
+def switched_on():
+    model = chain(X, layer := Lazy(Settings(4, "faulty")))
+    layer.is_on = True
+    return model, X
+
+
 IDS = np.int32([[1, 2, 0, 0], [3, 4, 5, 0]])
 LAYERS = {
     "subclass": lambda: (chain(X, Gated(4)), X),
+    "late settings": switched_on,
     "lambda": lambda: (chain(X, layers.Lambda(lambda x: x * gain(x))), X),
     "activation": lambda: (chain(X, layers.Dense(3, lambda x: ops.tanh(x) * gain(x))), X),
     "weight's gradient": lambda: (chain(X, LeakyWeight()), X),
@@ -225,6 +255,17 @@ def test_a_reproducer_is_small_and_fails_in_a_new_process(tmp_path):
     assert run_here(edited(script, '"mixed_float16"', '"mixed_bfloat16"'))[0] == 0
 
 
+class Steep(layers.Layer):
+    def call(self, x):
+        return x * (1 + 4000 * (gain(x) - 1))
+
+
+def test_a_fault_that_is_only_partly_mended_still_fails(tmp_path):
+    script = whole_script(kd.compare(chain(X, Steep()), X, "mixed_float16"), tmp_path)
+    assert run_here(edited(script, "FACTOR = 1.25", "FACTOR = 1.01"))[0] == 1
+    assert run_here(edited(script, "FACTOR = 1.01", "FACTOR = 1.0"))[0] == 0
+
+
 @pytest.mark.slow
 @only_on("tensorflow")
 def test_the_command_writes_one_for_two_backends(tmp_path, capsys):
@@ -245,7 +286,7 @@ def test_a_script_that_does_not_show_the_fault_says_so(tmp_path, monkeypatch):
     model = chain(X, layers.Dense(3))
     original = layers.Dense.call
     # A new process doesn't have this patch.
-    monkeypatch.setattr(layers.Dense, "call", lambda layer, x: original(layer, x) * gain(x))
+    monkeypatch.setattr(layers.Dense, "call", lambda layer, x, **_: original(layer, x) * gain(x))
     report = kd.compare(model, X, "mixed_float16")
     with pytest.warns(
         kd.KerasDebugWarning, match="does not reproduce the fault: the two sides agree"

@@ -43,6 +43,10 @@ def leaky(slope, at_zero):
     return lambda x: ops.where(x > 0, x, ops.where(x == 0, at_zero * x, slope * x))
 
 
+def stopped_below(at_zero):
+    return lambda x: (kept := leaky(0, at_zero)(x)) + ops.stop_gradient(x - kept)
+
+
 ZEROS = np.float32([[0, 1, 0], [2, 0, 3]])
 DISPUTES = {
     "a steeper target": (ops.sin, steeper, X, "target", "give the reference's gradient"),
@@ -56,6 +60,13 @@ DISPUTES = {
         "formulas differ",
     ),
     "straight through": (straight_through, lambda x: ops.round(x) + 0 * x, X, None, "can't tell"),
+    "a kink in the gradient alone": (
+        stopped_below(1),
+        stopped_below(0.5),
+        ZEROS,
+        None,
+        "can't tell",
+    ),
     "two formulas": (ops.tanh, ops.softsign, X, None, "float64 can't tell"),
 }
 

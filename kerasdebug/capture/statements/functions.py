@@ -21,7 +21,7 @@ _METHODS = {
     keras.optimizers.Optimizer: "update_step",
 }
 # Keras's wrappers hand their work to what they hold under these names.
-_WRAPPED = ("function", "fn", METRIC_FUNCTION, "inner_optimizer")
+_WRAPPED = ("function", "fn", METRIC_FUNCTION, "inner_optimizer", "cell")
 
 
 def is_users(function: Any) -> bool:

@@ -1,7 +1,5 @@
 """Takes a fault out of its model, as the case that a reproducer is written from."""
 
-import math
-
 import numpy as np
 
 from kerasdebug.capture.backend import load_backend
@@ -13,13 +11,13 @@ from kerasdebug.checker.faults.step_drafts import draft_step
 from kerasdebug.checker.faults.user_code import Unwritable
 from kerasdebug.checker.sides import SideSpec
 from kerasdebug.diff.judging.questions import TensorPair
-from kerasdebug.diff.measure import absolute_difference, largest_finite
+from kerasdebug.diff.measure import absolute_difference
 from kerasdebug.diff.records import LayerDiff, Side
-from kerasdebug.diff.reproducer.case import FaultCase, ScriptSide, is_weight
+from kerasdebug.diff.reproducer.case import FaultCase, ScriptSide, is_weight, tolerance_for
 from kerasdebug.diff.reproducer.script import EXECUTIONS
 from kerasdebug.targets.words import BACKENDS, RUNTIMES
 
-# Where no finite difference was measured, these shares of the largest value are above rounding.
+# These shares of the largest value are well above what rounding does to a healthy layer.
 _SHARE_IN_16_BITS, _SHARE_IN_FLOAT32 = 0.05, 0.001
 
 
@@ -40,7 +38,12 @@ def case_of(row: LayerDiff, fault: FaultyCall, places: tuple[SideSpec, SideSpec]
     if passes.reference.is_recorded:
         draft.add_constant("recorded", draft.pair.reference)
         sides = ScriptSide(sides[0].backend, "recorded", sides[0].dtype), sides[1]
-    channel = _worst_channel(draft.pair) if passes.own.calls[fault.call_name].quantized else None
+    is_quantized = bool(passes.own.calls[fault.call_name].quantized)
+    is_narrow = is_quantized or passes.number_format(fault.call_name).is_narrow
+    share = _SHARE_IN_16_BITS if is_narrow else _SHARE_IN_FLOAT32
+    reference, target = draft.pair.reference, draft.pair.target
+    if (channel := _worst_channel(draft.pair) if is_quantized else None) is not None:
+        reference, target = reference[..., channel], target[..., channel]
     return FaultCase(
         title=f"{row.kind} {row.symptom}. Reference: {passes.reference.side.words}. "
         f"Target: {passes.target.side.words}.",
@@ -48,7 +51,8 @@ def case_of(row: LayerDiff, fault: FaultyCall, places: tuple[SideSpec, SideSpec]
         inputs=draft.arguments(),
         constants=draft.constants,
         sides=sides,
-        tolerance=_tolerance(draft, channel),
+        tolerance=tolerance_for(reference, target, share),
+        rounding_share=share,
         is_gradient=fault.gradient is not None,
         channel=channel,
         example=_example_by_itself(draft),
@@ -105,18 +109,3 @@ def _example_by_itself(draft: Draft) -> int | None:
         return None
     gaps = absolute_difference(reference, target)
     return int(np.unravel_index(gaps.argmax(), gaps.shape)[0]) if gaps.any() else None
-
-
-def _tolerance(draft: Draft, channel: int | None) -> float:
-    """Return half of the largest difference, so that the fault fails and rounding passes."""
-    pair = draft.pair
-    reference, target = (
-        x if channel is None else x[..., channel] for x in (pair.reference, pair.target)
-    )
-    gap = math.inf
-    if reference.shape == target.shape:
-        gap = float(absolute_difference(reference, target).max(initial=0))
-    if 0 < gap < math.inf:
-        return gap / 2
-    is_narrow = draft.fault.passes.number_format(draft.fault.call_name).is_narrow
-    return (_SHARE_IN_16_BITS if is_narrow else _SHARE_IN_FLOAT32) * largest_finite([reference])

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -54,6 +55,10 @@ def wrong_side_of(
         return SideVerdict()
     # No rule says what must become of a NaN.
     return SideVerdict() if dispute.operands.has_nonfinite else find_wrong_side(dispute)
+
+
+def _spread(values: Array) -> float:
+    return float(values.std()) or float(np.abs(values).max()) or 1.0
 
 
 def _is_stock(operation: Any) -> bool:
@@ -138,7 +143,13 @@ class _RowDispute(Dispute):
                 return float(sum(map(np.sum, changes)) / np.float64(taken))
 
         before = outputs(operand)
-        return slope_over, float(operand.std()) or float(np.abs(operand).max()) or 1.0
+        return slope_over, _spread(operand)
+
+    def gradient_beside(self, side: SideName, element: Element, share: float) -> float:
+        operand, with_operand = self._operand()
+        moved, least = operand.copy(), abs(float(np.spacing(operand[element])))
+        moved[element] += math.copysign(max(abs(share) * _spread(operand), 2 * least), share)
+        return float(self._run(self._place(side).in_float32(), with_operand(moved))[element])
 
     def on_third_backend(self) -> tuple[str, Array] | None:
         used = {self._place(side).side.words.split("+")[0] for side in SIDES}

@@ -8,7 +8,7 @@ import keras
 
 from kerasdebug.capture.backend import is_dense
 from kerasdebug.capture.calls import Call, Slot, is_within
-from kerasdebug.capture.subject import is_keras_code, writable_variables
+from kerasdebug.capture.subject import is_keras_code, layers_of, writable_variables
 from kerasdebug.checker.faults.drafts import Draft
 from kerasdebug.checker.faults.user_code import Unwritable
 from kerasdebug.diff.judging.limits import FORMATS
@@ -33,8 +33,8 @@ def draft_layer(draft: Draft) -> None:
         names[slot] = draft.add_input("x", draft.fault.passes.backend.to_numpy(values))
     weights = []
     if isinstance(layer, keras.layers.Layer):
-        weights = _make_layer(draft, calls)
         call = f"layer({_arguments(draft, calls[0], names, 'layer.compute_dtype')})"
+        weights = _make_layer(draft, calls, call)
     else:
         narrow = [slot for slot in names if draft.is_narrow(slot)]
         draft.dtypes = draft.dtypes_of(narrow[0]) if narrow else draft.dtypes
@@ -58,7 +58,7 @@ def _chain_of(draft: Draft) -> list[Call]:
     return chain
 
 
-def _make_layer(draft: Draft, calls: list[Call]) -> list[str]:
+def _make_layer(draft: Draft, calls: list[Call], call: str) -> list[str]:
     """Add the statements that make the layer, and return the names of its weights."""
     passes, layers = draft.fault.passes, [call.operation for call in calls]
     made, shapes = [*map(draft.source.expression, layers)], layers[0].get_build_config()
@@ -73,7 +73,12 @@ def _make_layer(draft: Draft, calls: list[Call]) -> list[str]:
     draft.setup.append(f"layer = {made[0]}")
     values = (passes.subject.weights[id(x)] for layer in layers for x in layer.weights)
     weights = [draft.add_constant("weight", passes.backend.to_numpy(x)) for x in values]
-    if weights and shapes:
+    if len(layers) == 1:
+        draft.setup += (f"layer.{x}" for x in draft.source.later_settings(layers[0]))
+    is_stock = all(is_keras_code(type(x)) for layer in layers for x in layers_of(layer))
+    if weights and not is_stock:  # It may leave its sublayers to be built by their first call.
+        draft.setup.append(call)
+    elif weights and shapes:
         draft.setup.append(f"layer.build_from_config({draft.source.expression(shapes)})")
     if weights:
         draft.setup.append(f"layer.set_weights([{', '.join(weights)}])")
@@ -166,7 +171,7 @@ def _return_values(draft: Draft, call: str) -> None:
         raise Unwritable(f"its fault is in {what}, and a script compares only its outputs")
     if key.row != fault.call_name:  # What it hands to a sublayer shows in its own outputs too.
         key = fault.call.slots("out")[0]
-        draft.pair = TensorPair(*fault.passes.pair(key))
+        draft.pair = TensorPair(values := fault.passes.expected_array(key), values)
     draft.body.append(f"return {_output(fault.call, call, key)}")
 
 

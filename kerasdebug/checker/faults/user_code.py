@@ -3,6 +3,7 @@
 import ast
 import dis
 import inspect
+import linecache
 import math
 import re
 import sys
@@ -71,7 +72,8 @@ class ScriptSource:
         """Return the keyword arguments that make an object, less those that change nothing."""
         kind, config = type(owner), config_of(owner)
         if not is_keras_code(kind):  # Its config may be missing, or incomplete.
-            names = inspect.signature(kind.__init__).parameters
+            parameters = inspect.signature(kind.__init__).parameters.values()
+            names = (x.name for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL))
             config = {x: getattr(owner, x) for x in names if x in vars(owner)} | config
         for key, value in config.items():
             held = getattr(owner, key, getattr(owner, f"_{key}", None))
@@ -79,6 +81,13 @@ class ScriptSource:
             if isinstance(value, dict | str) and callable(held) and not _is_named(held, value):
                 config[key] = held
         return self._keywords(kind, config)
+
+    def later_settings(self, owner: Any) -> list[str]:
+        """Return assignments for a custom object's attributes that are not as its config says."""
+        config = {} if is_keras_code(type(owner)) else config_of(owner)
+        held = ((key, x) for key, x in vars(owner).items() if isinstance(x, int | float | str))
+        changed = ((key, x) for key, x in held if key in config and config[key] != x)
+        return [f"{key} = {self.expression(x)}" for key, x in changed]
 
     def _keywords(self, kind: type, config: dict[str, Any]) -> list[str]:
         defaults: dict[str, Any] = {"trainable": True, "data_format": "channels_last"}
@@ -92,7 +101,7 @@ class ScriptSource:
             default = defaults.get(key, inspect.Parameter.empty)
             is_required = key in defaults and default is inspect.Parameter.empty
             is_default = repr(value) == repr(default) or (key, value) == ("activation", "linear")
-            if is_required or not (is_default or key.endswith(IDLE_ENDINGS)):
+            if is_required or not (is_default or _is_idle(kind, key)):
                 found.append(f"{key}={self.expression(value)}")
         return found
 
@@ -174,6 +183,13 @@ class ScriptSource:
             self._define(name, value)
 
 
+def _is_idle(kind: type, key: str) -> bool:
+    """Whether an argument can't change the result. One of the user's own may mean anything."""
+    if is_keras_code(kind):
+        return key.endswith(IDLE_ENDINGS)
+    return hasattr(kind, "get_config") and key in ("name", "dtype")
+
+
 def _is_named(function: Any, name: Any) -> bool:
     """Whether Keras finds a function of its own by this name."""
     return is_keras_code(function) and isinstance(name, str)
@@ -207,7 +223,9 @@ def _functions_in(code: Any) -> Iterator[Any]:
     """Yield a function, or the methods that a class defines, without their decorators."""
     for member in vars(code).values() if inspect.isclass(code) else [code]:
         member = getattr(member, "fget", None) or getattr(member, "__func__", member)
-        if callable(member) and inspect.isfunction(function := inspect.unwrap(member)):
+        function = inspect.unwrap(member) if callable(member) else None
+        # The methods that a dataclass is given come from no file.
+        if inspect.isfunction(function) and linecache.getlines(function.__code__.co_filename):
             yield function
 
 
@@ -220,9 +238,10 @@ def _source_text(code: Any, functions: list[Any]) -> str:
     except (OSError, TypeError) as error:
         raise Unwritable(f"the source of {code.__name__} can't be read") from error
     for node in ast.walk(ast.parse("".join(lines))):
-        is_named = isinstance(node, ast.ClassDef) and node.name == code.__name__
-        if is_named and node.lineno <= start + 1 <= node.end_lineno:  # type: ignore[attr-defined]
-            return "".join(lines[node.lineno - 1 : node.end_lineno])  # type: ignore[attr-defined]
+        if isinstance(node, ast.ClassDef) and node.name == code.__name__:
+            first = min([node.lineno, *(x.lineno for x in node.decorator_list)])
+            if first <= start + 1 <= (node.end_lineno or 0):
+                return "".join(lines[first - 1 : node.end_lineno])
     raise Unwritable(f"the source of {code.__name__} can't be found in its file")
 
 

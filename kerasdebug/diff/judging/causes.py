@@ -35,7 +35,7 @@ _OPERATIONS = {
     "sum|reduce_sum|mean|cumsum": "a sum",
     "exp|expm1": "an exponential",
     "(batch)?matmul(v\\d)?|dot_general|einsum|linear|addmm|bmm": "a matrix product",
-    "conv.*": "a convolution",
+    "conv(?!ert).*": "a convolution",
     "mul|multiply|prod|reduce_prod": "a product",
     "(real)?div(ide)?|true_divide|rsqrt|reciprocal": "a division",
     "log|log1p": "a logarithm",

@@ -131,6 +131,7 @@ NEAR_SHARE = 0.25  # A side matches a judge if it is off by less than this share
 NOISE_JITTER = 2.0**-20  # A change of the operands that moves their last few digits.
 NOISE_SHARE = 0.3  # A difference that this moves by more than such a share of itself is rounding.
 SLOPE_STEP = 2.0**-7  # The step of a finite difference, as a share of the operand's spread.
+BESIDE_STEP = 2.0**-14  # How far to either side of an element its gradient is seen not to jump.
 SLOPE_ELEMENTS = 3  # How many of a gradient's worst elements get a finite difference.
 
 # Updates.

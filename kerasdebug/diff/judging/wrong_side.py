@@ -67,6 +67,10 @@ class Dispute(ABC):
         """Return a side's slope over a step of one operand's element, and that operand's spread."""
 
     @abstractmethod
+    def gradient_beside(self, side: SideName, element: Element, share: float) -> float:
+        """Return a side's gradient at an element, moved by a share of its operand's spread."""
+
+    @abstractmethod
     def on_third_backend(self) -> tuple[str, Array] | None:
         """Return the name of a backend that neither side uses, and its values."""
 
@@ -162,6 +166,12 @@ def _at_element(dispute: Dispute, element: Element) -> SideVerdict | None:
     if len(fitting) == 2:
         return SideVerdict(None, "Each gradient fits its own outputs, so the formulas differ.")
     if not fitting:
+        return None
+    # Code that stops or replaces a gradient can have a kink in that alone, and none in its outputs.
+    left, right = (
+        dispute.gradient_beside(fitting[0], element, x * limits.BESIDE_STEP) for x in (-1, 1)
+    )
+    if not abs(left - right) <= near:
         return None
     wrong = _other(fitting[0])
     found = f"Finite differences give the {fitting[0]}'s gradient"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kerasdebug.arrays import Array
+from kerasdebug.diff.measure import absolute_difference, largest_finite
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class FaultCase:
             the input is made smaller.
         sides: The reference and the target.
         tolerance: The largest absolute difference at which the sides agree.
+        rounding_share: The share of the largest value that healthy rounding stays well below.
         is_gradient: Whether the function's gradient at its first argument is compared.
         channel: The place along the last axis that is compared, or None for all.
         example: The example that differs most, where it shows the fault without the others.
@@ -70,6 +72,7 @@ class FaultCase:
     constants: Mapping[str, Data]
     sides: tuple[ScriptSide, ScriptSide]
     tolerance: float
+    rounding_share: float = 0.0
     is_gradient: bool = False
     channel: int | None = None
     example: int | None = None
@@ -85,6 +88,22 @@ class FaultCase:
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays.values() if isinstance(x, np.ndarray))
+
+
+def largest_gap(reference: Array, target: Array) -> float:
+    """Return the largest difference, which is infinite if shapes, NaN or Inf differ."""
+    if reference.shape != target.shape:
+        return math.inf
+    return float(absolute_difference(reference, target).max(initial=0))
+
+
+def tolerance_for(reference: Array, target: Array, rounding_share: float) -> float:
+    """Return a difference that these values exceed, and that a mended layer's would not."""
+    gap, rounding = largest_gap(reference, target), rounding_share * largest_finite([reference])
+    if not 0 < gap < math.inf:
+        return rounding
+    # The reference may be zero, which says nothing about the size of its rounding errors.
+    return min(gap / 2, max(rounding, gap / 100))
 
 
 def giving(case: FaultCase | str) -> Callable[[], FaultCase | str]:

@@ -10,12 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from kerasdebug.arrays import Array
-from kerasdebug.diff.measure import largest_finite
+from kerasdebug.diff.measure import count_nonfinite, largest_finite
 from kerasdebug.diff.reproducer import running
-from kerasdebug.diff.reproducer.case import FaultCase
+from kerasdebug.diff.reproducer.case import FaultCase, largest_gap, tolerance_for
 from kerasdebug.diff.reproducer.running import ScriptFailed, SideProcesses
 from kerasdebug.diff.reproducer.script import DATA_SUFFIX, Script, write_script
 from kerasdebug.diff.reproducer.shrinking import shrink
@@ -30,6 +27,7 @@ if TYPE_CHECKING:
 NOT_RUN = "It was written from a log, and has not been run."
 
 _SHRINKING_SECONDS = 120
+_VANISHED = 0.01
 
 
 def culprit_case_of(report: "Report") -> FaultCase:
@@ -95,34 +93,38 @@ def _tried(case: FaultCase, draft: Path) -> tuple[Script, str]:
 
 
 def _smallest(case: FaultCase, processes: SideProcesses, show: Callable[[str], None]) -> FaultCase:
-    first = processes.values(case)
-    if _agree(*first, case.tolerance):
-        raise ScriptFailed("the two sides agree when the culprit runs by itself")
-    if case.sides[0].execution == "recorded":
-        return case  # A recording has no values for other inputs.
-    is_nonfinite, size = not _agree(*first, math.inf), largest_finite(first[:1])
-    deadline, tolerance = time.monotonic() + _SHRINKING_SECONDS, case.tolerance
+    values = first = processes.values(case)
+    gap, size = largest_gap(*first), largest_finite(first[:1])
+    if gap <= case.tolerance:
+        raise ScriptFailed("the two sides agree when the culprit is made anew, and runs by itself")
+    deadline, small = time.monotonic() + _SHRINKING_SECONDS, case
 
     def shows_fault(candidate: FaultCase) -> bool:
-        nonlocal tolerance
+        nonlocal values, small
         if time.monotonic() > deadline:
             return False
-        show(f"trying {sum(x.size for x in candidate.inputs.values()):,} input values")
+        show(f"trying {_count_inputs(candidate):,} input values")
         try:
             found = processes.values(candidate)
         except ScriptFailed:
             return False
+        new_gap, new_size = largest_gap(*found), largest_finite(found[:1])
         # Larger values have larger rounding errors, which must not pass for the fault.
-        scaled = case.tolerance * max(1.0, largest_finite(found[:1]) / size if size else 1.0)
-        if _agree(*found, scaled) or _agree(*found, math.inf) == is_nonfinite:
+        least = gap / 2 * max(1.0, new_size / size if size else 1.0)
+        if new_gap < least or math.isinf(new_gap) != math.isinf(gap):
             return False
-        tolerance = scaled
+        # Beside NaN, the tolerance comes from the reference alone. It must not be cut down to zero.
+        has_vanished = new_size < _VANISHED * largest_finite(values[:1])
+        is_cut = _count_inputs(candidate) < _count_inputs(small)
+        if math.isinf(gap) and is_cut and has_vanished and not count_nonfinite(found[0]):
+            return False
+        values, small = found, candidate
         return True
 
-    return replace(shrink(case, shows_fault), tolerance=tolerance)
+    if case.sides[0].execution != "recorded":  # A recording has no values for other inputs.
+        shrink(case, shows_fault)
+    return replace(small, tolerance=tolerance_for(*values, case.rounding_share))
 
 
-def _agree(reference: Array, target: Array, tolerance: float) -> bool:
-    """As the script decides it. With an infinite tolerance, only shapes, NaN and Inf can differ."""
-    is_same_shape, most = reference.shape == target.shape, min(tolerance, 1e300)
-    return is_same_shape and bool(np.allclose(target, reference, 0, float(f"{most:.2g}"), True))
+def _count_inputs(case: FaultCase) -> int:
+    return sum(values.size for values in case.inputs.values())
