@@ -14,24 +14,25 @@ from kerasdebug.capture.calls import ROOT, Call, Plan, Pull, Trace
 from kerasdebug.capture.structure import structure_of
 from kerasdebug.capture.subject import Subject, layers_of
 from kerasdebug.capture.wiring import links_of, untangled
-from kerasdebug.diff.judging.arithmetic import Arithmetic
 from kerasdebug.diff.judging.causes import sides
 from kerasdebug.diff.judging.limits import QUANTIZED
 from kerasdebug.diff.quantization import Quantization
 from kerasdebug.diff.records import Side
 from kerasdebug.errors import UsageError, brief
 from kerasdebug.targets.local import LocalTarget
-from kerasdebug.targets.protocol import Target
+from kerasdebug.targets.protocol import TargetWrapper
 from kerasdebug.targets.row_pairs import Observed, pair_rows, rename_calls, rename_slots, rewiring
 from kerasdebug.targets.settings import describe_difference, unlike_settings
 from kerasdebug.text import count
 
 
-class SecondModel(Target):
+class SecondModel(TargetWrapper):
     """Runs another model on the first one's inputs, under the first one's row names.
 
     `first` gives what `observe` finds for the first model, which may be in another process.
     """
+
+    _place: LocalTarget
 
     def __init__(
         self,
@@ -61,14 +62,6 @@ class SecondModel(Target):
             f"{count(number, 'layer')} in {mode}" for mode, number in modes.items() if mode
         ]
         return replace(side, detail=", ".join(filter(None, (label, side.detail, *quantized))))
-
-    @property
-    def is_eager(self) -> bool:
-        return self._place.is_eager
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return self._place.arithmetic
 
     def in_float32(self) -> "SecondModel":
         place = self._place.in_float32()
