@@ -7,9 +7,9 @@ import linecache
 import math
 import re
 import sys
-import sysconfig
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -23,7 +23,8 @@ _KERAS_MODULES = (
     *("layers", "losses", "metrics", "optimizers", "optimizers.schedules", "regularizers"),
     *("constraints", "initializers", "activations", "ops", "ops.image", "random"),
 )
-_INSTALLED = tuple(sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib"))
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_LIBRARIES = {"keras", "tensorflow", "jax", "torch", "numpy", *sys.stdlib_module_names}
 _MOST_VALUES = 1000
 
 
@@ -197,9 +198,10 @@ def _is_named(function: Any, name: Any) -> bool:
 
 def _is_installed(module: Any) -> bool:
     """Whether a module comes with Python or with a package, so that a script can import it."""
-    name, file = getattr(module, "__name__", "__main__"), getattr(module, "__file__", None)
-    is_ours = name.partition(".")[0] == __name__.partition(".")[0]
-    return name != "__main__" and not is_ours and (file is None or file.startswith(_INSTALLED))
+    package = getattr(module, "__name__", "__main__").partition(".")[0]
+    folders = Path(getattr(module, "__file__", None) or "").parts
+    # A script that is run with `python -m` may lie among the packages too.
+    return package in _LIBRARIES or (package != "__main__" and bool(_PACKAGE_FOLDERS & {*folders}))
 
 
 def _is_importable(code: Any) -> bool:
