@@ -26,6 +26,7 @@ import numpy as np
 from keras import layers
 
 import kerasdebug as kd
+from examples.cifar10 import SIDE, build_model
 from kerasdebug.callbacks.target_checker import DeviceChecker
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.checker.coverage import NO_LABELS
@@ -41,6 +42,10 @@ now = time.process_time if load_backend().devices()[0] == "cpu:0" else time.perf
 def mobilenet() -> tuple[Any, Any]:
     model = keras.applications.MobileNetV2((64, 64, 3), weights=None, classes=10)
     return model, RNG.standard_normal((16, 64, 64, 3), "float32")
+
+
+def cifar10() -> tuple[Any, Any]:
+    return build_model(), RNG.standard_normal((128, SIDE, SIDE, 3), "float32")
 
 
 def transformer() -> tuple[Any, Any]:
@@ -66,7 +71,7 @@ def dense() -> tuple[Any, Any]:
     return keras.Sequential([keras.Input((64,)), *stack]), RNG.standard_normal((64, 64), "float32")
 
 
-MODELS = {build.__name__: build for build in (mobilenet, transformer, lstm, dense)}
+MODELS = {build.__name__: build for build in (mobilenet, cifar10, transformer, lstm, dense)}
 
 
 def median_time(run: Callable[[], Any]) -> float:
@@ -98,13 +103,17 @@ def plain_time(build: Callable[[], tuple[Any, Any]], target: str, gradients: boo
     keras.mixed_precision.set_global_policy("float32")
     if gradients:
         return step_time(model, x, execution)
+    return median_time(plain_pass(model, x, execution))
+
+
+def plain_pass(model: Any, x: Any, execution: str) -> Callable[[], Any]:
     x = keras.ops.convert_to_tensor(x)
     if BACKEND == "torch":
         import torch
 
-        return median_time(torch.no_grad()(lambda: model(x, training=True)))
+        return torch.no_grad()(lambda: model(x, training=True))
     if execution == "eager":
-        return median_time(lambda: model(x, training=True))
+        return lambda: model(x, training=True)
     if BACKEND == "jax":
         import jax
 
@@ -113,11 +122,11 @@ def plain_time(build: Callable[[], tuple[Any, Any]], target: str, gradients: boo
             for part in (model.trainable_variables, model.non_trainable_variables)
         ]
         jitted = jax.jit(lambda state, x: model.stateless_call(*state, x, training=True)[0])
-        return median_time(lambda: jitted(state, x))
+        return lambda: jitted(state, x)
     import tensorflow as tf
 
     traced = tf.function(lambda x: model(x, training=True), jit_compile=execution == "xla")
-    return median_time(lambda: traced(x))
+    return lambda: traced(x)
 
 
 @dataclass

@@ -1,14 +1,17 @@
 """Words the lines that the terminal shows about one target during training."""
 
+import contextlib
 import re
+import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kerasdebug.diff.coverage import count_rows, left_out
 from kerasdebug.diff.judging.culprit import RunStatus, RunVerdict, faults_in_step_order
 from kerasdebug.diff.records import FAULTS, LayerDiff, Part, Side, quoted_source
 from kerasdebug.diff.report import Report
+from kerasdebug.progress import progress
 from kerasdebug.stats.drift import list_devices
 from kerasdebug.text import count
 
@@ -32,6 +35,7 @@ class ConsoleReporter:
     failed: int = 0
     unstored: int = 0
     _checks: int = 0
+    _seconds: float = 0.0
     _verdict: RunVerdict = field(default_factory=RunVerdict)
     _device_verdicts: dict[str, RunVerdict] = field(default_factory=lambda: defaultdict(RunVerdict))
     # These three are by the row's name.
@@ -49,6 +53,16 @@ class ConsoleReporter:
             return str(side)
         words = (x for x in side.words.split("+") if not _DEVICE.fullmatch(x))
         return "+".join(words) + self._on(self.devices)
+
+    @contextlib.contextmanager
+    def checking(self, step: int) -> Iterator[None]:
+        """Show the block as progress, and count its time for the closing line."""
+        start = time.monotonic()
+        try:
+            with progress(f"checking step {step}"):
+                yield
+        finally:
+            self._seconds += time.monotonic() - start
 
     def add(self, step: int, report: Report) -> list[str]:
         """Count a check, and return a line for each fault that is new."""
@@ -144,7 +158,7 @@ class ConsoleReporter:
         return f"no fault in {layers} over {checks}{self._on(self._devices_with('agrees'))}{rest}."
 
     def summary(self) -> str:
-        """Return the closing line: the culprit or the agreement, and what was not checked."""
+        """Return the closing line: the verdict, what was not checked, and the time taken."""
         text = self._conclusion()
         faulty = self._devices_with("layer at fault", "outputs differ")
         if faulty and (where := self._on(faulty)):
@@ -167,6 +181,8 @@ class ConsoleReporter:
             text += f" {count(self.failed, 'check')} failed."
         if self.unstored:
             text += f" {count(self.unstored, 'check')} could not be stored."
+        if self._seconds:
+            text += f" Checking took {self._seconds:.1f} s."
         return self.label + text
 
 

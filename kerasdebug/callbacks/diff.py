@@ -43,7 +43,8 @@ class DiffCallback(WatchingCallback):
             "single", "reloaded" and "again" compare the model with itself, as in `compare`.
         reference: Written like one target. Parts left out come from "cpu+eager+float32".
         every_steps: Check every so many steps.
-        every_secs: Check every so many seconds. With neither, checks take 5% of the time.
+        every_secs: Check every so many seconds. With neither, a check is made whenever all of
+            them, the first and the last included, stay within 5% of the training time.
         data: One batch, `x` or `(x, y)`, to check in place of the live ones.
         max_examples: Check only the first examples of each batch.
         layers: Globs over layer paths, or a predicate of the layer. The default is every layer.
@@ -199,11 +200,11 @@ class DiffCallback(WatchingCallback):
     def _check(
         self, target: int, checker: DeviceChecker, step: int, state: Mapping[int, Tensor]
     ) -> CheckResult:
-        device = self._device_name(checker)
-        where = f" on {device}" if len(self._check_log.reporters[target].devices) > 1 else ""
+        device, reporter = self._device_name(checker), self._check_log.reporters[target]
+        where = f" on {device}" if len(reporter.devices) > 1 else ""
         what, failure = f"The check at step {step} failed{where}", ""
         checker.failures_in_a_row += 1
-        with self._guard(f"check {target}", what):
+        with reporter.checking(step), self._guard(f"check {target}", what):
             try:
                 report = self._targets[target].check(checker, state)
             except Exception as error:
@@ -219,7 +220,7 @@ class DiffCallback(WatchingCallback):
 
     def _store(self, check: CheckResult, step: int, closing: bool) -> None:
         what = f"The check at step {step} could not be stored in {self._folder}"
-        with self._guard("store", what):
+        with self._check_log.reporters[check.target].checking(step), self._guard("store", what):
             self._check_log.store(check, step, closing)
 
     def _share_and_print(self, step: int, checks: list[CheckResult], closing: bool) -> None:

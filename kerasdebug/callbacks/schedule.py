@@ -10,14 +10,14 @@ from kerasdebug.errors import UsageError
 MAX_FAILURES = 3
 _TIME_SHARE = 0.05
 # The first check also compiles. Until a second one is timed, it is taken to cost this share of it.
-_SECOND_CHECK_SHARE = 0.1
+_SECOND_CHECK_SHARE = 0.25
 _MAX_STEPS_TO_WAIT = 500
 
 
 class Schedule:
     """Makes a step due every so many steps or seconds, or as often as fits in 5% of the time.
 
-    The first step is always due.
+    The first step is always due. The 5% count its check, and keep room for the one that ends a run.
     """
 
     def __init__(self, every_steps: int | None = None, every_secs: float | None = None) -> None:
@@ -55,11 +55,11 @@ class Schedule:
             self._next_step = (step // self._every_steps + 1) * self._every_steps
         elif self._every_secs is not None:
             self._next_time = now + self._every_secs
-        elif self._paid_until is None:
-            self._paid_until = now
-            self._next_time = now + _SECOND_CHECK_SHARE * cost / _TIME_SHARE
         else:
-            # The next check waits until training has run for 20 times its expected cost. If this
-            # check took longer than expected, the wait makes up for that too.
-            self._paid_until = max(now, self._paid_until + cost + cost / _TIME_SHARE)
-            self._next_time = self._paid_until + cost / _TIME_SHARE
+            expected = cost
+            if self._paid_until is None:
+                self._paid_until, expected = now - cost, _SECOND_CHECK_SHARE * cost
+            # A check is paid for once training has run for 20 times its cost. The next one waits
+            # until it and the closing check are paid for too, since the run may end at any step.
+            self._paid_until += cost + cost / _TIME_SHARE
+            self._next_time = self._paid_until + 2 * expected / _TIME_SHARE

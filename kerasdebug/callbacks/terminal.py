@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import TextIO
 
 from kerasdebug.events.folders import remote_name
+from kerasdebug.progress import ERASE_LINE, progress_hidden
 from kerasdebug.text import printable
 
 
 def say(text: str, over_bar: bool = False) -> None:
     """Print one line. With `over_bar` it overwrites the progress bar, which continues below."""
-    with contextlib.suppress(OSError, ValueError):  # Standard output has been closed.
+    # Standard output may have been closed.
+    with progress_hidden(), contextlib.suppress(OSError, ValueError):
         if sys.stdout is not None:
             _write(sys.stdout, text, over_bar)
 
 
 def _write(stream: TextIO, text: str, over_bar: bool) -> None:
-    erase = "\r\x1b[K" if stream.isatty() else "\r"
+    erase = ERASE_LINE if stream.isatty() else "\r"
     line = f"{erase if over_bar else ''}kerasdebug: {printable(text)}\n"
     encoding = getattr(stream, "encoding", None) or "utf-8"
     # One write, since the bar may be drawn from another thread.

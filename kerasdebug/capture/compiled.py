@@ -17,6 +17,7 @@ _KEPT_RUNS = 256
 
 @dataclass
 class _CompiledRun:
+    keys: list[list[Any]]  # Those of each part, in the order of the function's arguments.
     run: Run | None = None  # Only while it is called, since it holds that call's tensors.
     function: FlatFunction | None = None
     calls: Mapping[str, Call] = field(default_factory=dict)
@@ -32,15 +33,16 @@ class CompiledRuns:
 
     def call(self, run: Run, parts: Sequence[Tensors], execution: str, key: Hashable) -> Result:
         """Give `run(*parts)`, compiled. `key` stands for all else that `run` depends on."""
-        layout = [[(k, tuple(v.shape), dtype_of(v)) for k, v in part.items()] for part in parts]
-        key = (key, execution, tuple(map(tuple, layout)))
+        layout = [{(k, tuple(v.shape), dtype_of(v)) for k, v in part.items()} for part in parts]
+        key = (key, execution, tuple(map(frozenset, layout)))
         compiled = self._compiled_runs.pop(key, None) or self._compile(
             [[*part] for part in parts], execution
         )
         assert compiled.function is not None
         compiled.run = run
         try:
-            outputs = compiled.function([value for part in parts for value in part.values()])
+            in_order = zip(parts, compiled.keys, strict=True)
+            outputs = compiled.function([part[k] for part, keys in in_order for k in keys])
         finally:
             compiled.run = None
         self._compiled_runs[key] = compiled
@@ -51,7 +53,7 @@ class CompiledRuns:
         ]
 
     def _compile(self, keys: list[list[Any]], execution: str) -> _CompiledRun:
-        compiled = _CompiledRun()
+        compiled = _CompiledRun(keys)
 
         def flat_run(tensors: list[Tensor]) -> list[Tensor]:
             assert compiled.run is not None

@@ -181,7 +181,7 @@ class Jax(Backend):
         return None
 
     def pull_back(self, run: Marked, shapes: Shapes) -> dict[Slot, Tensor]:
-        # Only arguments have gradients, so a zero is added to each marked tensor.
+        # Only arguments have gradients, so each marked tensor is tied to an argument of zeros.
         places = {slot: place for place, slot in enumerate(shapes)}
         zeros = {shape: jax.numpy.zeros(shape) for shape in set(shapes.values())}
         marked: list[Slot] = []
@@ -189,7 +189,7 @@ class Jax(Backend):
         def forward(offsets: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             def mark(slot: Slot, tensor: Tensor) -> Tensor:
                 marked.append(slot)
-                return tensor + offsets[places[slot]].astype(tensor.dtype)
+                return _tied(tensor, offsets[places[slot]].astype(tensor.dtype))
 
             ends = run(mark)
             return [tensor for tensor, _ in ends], [seed for _, seed in ends]
@@ -338,6 +338,15 @@ class Jax(Backend):
         turns = jax.numpy.arange(len(makers))
         results = jax.lax.map(lambda turn: function(jax.lax.switch(turn, makers)), turns)
         return results.reshape(-1, *results.shape[2:])
+
+
+@jax.custom_jvp
+def _tied(tensor: Tensor, zeros: Tensor) -> Tensor:
+    """It acts as `tensor + zeros`, which eager JAX would compile and run for each shape."""
+    return tensor
+
+
+_tied.defjvp(lambda values, tangents: (values[0], jax.lax.add(*tangents)))
 
 
 def _state_variables(model: Any) -> tuple[list[Any], ...]:

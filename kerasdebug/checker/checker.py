@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kerasdebug.capture.backend import Backend
@@ -46,6 +46,7 @@ from kerasdebug.diff.measure import relative_error
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import UsageError, brief
+from kerasdebug.progress import progress
 from kerasdebug.targets.protocol import Target, ends_the_check
 
 
@@ -131,15 +132,17 @@ class Checker:
         )
         with own_generators_restored(subject.layers), interceptions(self._backend):
             memory = Memory(self._backend, self._options.max_memory)
-            plain = memory.keep(run_reference(sides.reference, subject))
+            with progress("running the reference"):
+                plain = memory.keep(run_reference(sides.reference, subject))
             memory.measure(subject, plain)
             passes = Passes(self._backend, subject, sides, plain, memory)
-            with running_on(passes.target, subject):
+            with progress("running the target"), running_on(passes.target, subject):
                 _ = passes.own
             if self._is_first:
                 self._validate(passes)
                 self._is_first = False
-            report = self._report(passes, objective, runner)
+            with progress("comparing") as show:
+                report = self._report(passes, objective, runner, show)
         no_step = step if isinstance(step, str) else None
         left_out = coverage.left_out(
             self._backend, subject.model, sides, training, objective is not None, no_step
@@ -155,7 +158,11 @@ class Checker:
         passes.target.require_really_ran(passes.own, "target")
 
     def _report(
-        self, passes: Passes, objective: Objective | None, step: StepRunner | None
+        self,
+        passes: Passes,
+        objective: Objective | None,
+        step: StepRunner | None,
+        show: Callable[[str], None],
     ) -> Report:
         calls, layers = passes.expected.calls, self._options.layers
         selected = layers.select(calls, passes.subject.model.name) if layers else set(calls)
@@ -166,11 +173,13 @@ class Checker:
                 GroupRow(passes, name, shared) if is_group(passes, name) else LayerRow(passes, name)
             )
 
+        show("layers")
         # A quantized row is weighed against all the others, so no such row is left out.
         names = (name for name in calls if name in selected or is_group(passes, name))
         judged = judge_rows(map(row_of, names), self._limits)
         outcomes = {name: outcome for name, outcome in judged.items() if name in selected}
 
+        show("the model's outputs")
         feeds = _carried_feeds(passes, outcomes)
         watched = {slot for name in selected for slot in calls[name].slots("out")}
         plan = Plan(frozenset({*passes.output_slots, *watched}), feeds, calls)
@@ -193,12 +202,15 @@ class Checker:
         }
         passes.memory.release(carried)
         del carried
+        show("the loss")
         before_backward = step.check_forward(passes, outcomes) if step else outcomes
         gradients: dict[str, GradientResult] = {}
         flow = None
         if objective:
+            show("gradients")
             gradients, flow = self._backward.check(passes, before_backward, objective, feeds)
         if step:
+            show("updates and metrics")
             step.check_updates_and_metrics(passes, flow)
         return self._assemble(
             passes, outcomes, forward, gradients, output, step.finish() if step else []
@@ -261,7 +273,8 @@ class Checker:
         sides = passes.reference.side, passes.target.side
         records = [each.as_record(index) for index, each in others.items()]
         report = Report(rows, *sides, output, values, step_rows=records)
-        return self._follow_up.completed(report, faults) if self._follow_up else report
+        with progress("looking into the faults"):
+            return self._follow_up.completed(report, faults) if self._follow_up else report
 
 
 def _carried_feeds(passes: Passes, outcomes: Mapping[str, Outcome]) -> dict[Slot, Tensor]:

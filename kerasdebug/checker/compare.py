@@ -5,9 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kerasdebug.capture.backend import load_backend
-from kerasdebug.capture.entries import (
-    build_for_input,
-)
+from kerasdebug.capture.entries import build_for_input
 from kerasdebug.capture.objective import Objective, objective_of_batch
 from kerasdebug.checker.batches import require_labels_fit, subject_of, whole_batch
 from kerasdebug.checker.checker import Checker
@@ -19,6 +17,7 @@ from kerasdebug.checker.step.runner import Step
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.other_libraries import other_library_of, require_keras_model
+from kerasdebug.progress import progress
 from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.request import Request, eager_defaults
 
@@ -126,7 +125,7 @@ def check_once(
         objective = objective_of_batch(backend, model, batch, {}) if gradients else None
         return checker.check(part, objective, training, Step(batch, is_the_users=True))
 
-    with checker.used_once():
+    with progress("checking the model"), checker.used_once():
         return OutOfMemoryRetry().check(check, whole), checker.target
 
 

@@ -10,7 +10,7 @@ from kerasdebug.arrays import Array
 from kerasdebug.diff.judging.limits import Limits, NumberFormat
 
 # Elements per block: the block and its temporaries stay in the processor's cache.
-_BLOCK = 1 << 16
+BLOCK = 1 << 16
 # Sums of float32 squares are trusted for an rms in this range; the rest is redone in float64.
 _SAFE_RMS = (1e-12, 1e15)
 _HEALTHY_POOL = 4
@@ -283,7 +283,7 @@ def _measure_finite(
 
 
 def _blocks(rows: int, channels: int, parts: int = 1) -> Iterator[tuple[int, slice]]:
-    height = max(1, _BLOCK // channels)
+    height = max(1, BLOCK // channels)
     for part in range(parts):
         stop = rows * (part + 1) // parts
         for start in range(rows * part // parts, stop, height):

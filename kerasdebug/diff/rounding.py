@@ -1,7 +1,8 @@
 """Rounds and jitters values, to learn how much of a difference rounding explains."""
 
+import collections
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import ml_dtypes
@@ -9,7 +10,7 @@ import numpy as np
 
 from kerasdebug.arrays import Array
 from kerasdebug.diff.judging.limits import FORMATS, UNTYING_NOISE
-from kerasdebug.diff.measure import rms_of
+from kerasdebug.diff.measure import BLOCK, rms_of
 
 Key = TypeVar("Key")
 Change = Callable[[Array], Array]
@@ -57,18 +58,22 @@ def jittered(values: Array, seed: int, size: float) -> Array:
     width = 8 * values.dtype.itemsize
     word = np.dtype(f"u{values.dtype.itemsize}").type
     flat = np.ascontiguousarray(values).reshape(-1)
-    mixed = flat.view(word) ^ word(((seed + 1) * _MIXER % 2**64) >> (64 - width))
-    mixed *= word(_GOLDEN >> (64 - width))
-    mixed ^= mixed >> word(width // 2 - 1)
-    mixed *= word(_MIXER >> (64 - width) | 1)
-    with np.errstate(invalid="ignore", over="ignore"):
-        # The hash's top bit, read as a float's sign.
-        factor = np.copysign(values.dtype.type(size), mixed.view(values.dtype))
-        factor *= flat != np.rint(flat)
-        factor += 1
-        factor *= flat
-    result: Array = factor.reshape(values.shape)
-    return result
+    result = np.empty_like(flat)
+    for start in range(0, flat.size, BLOCK):
+        block = flat[start : start + BLOCK]
+        mixed = block.view(word) ^ word(((seed + 1) * _MIXER % 2**64) >> (64 - width))
+        mixed *= word(_GOLDEN >> (64 - width))
+        mixed ^= mixed >> word(width // 2 - 1)
+        mixed *= word(_MIXER >> (64 - width) | 1)
+        # The hash's top bit becomes the sign of `size`.
+        mixed &= word(1 << (width - 1))
+        mixed |= values.dtype.type(size).view(word)
+        with np.errstate(invalid="ignore", over="ignore"):
+            factor = mixed.view(values.dtype)
+            factor *= block != np.rint(block)
+            factor += 1
+            np.multiply(factor, block, out=result[start : start + BLOCK])
+    return result.reshape(values.shape)
 
 
 def jittered_by_scale(values: Array, seed: int, size: float) -> Array:
@@ -104,6 +109,17 @@ def measure_sensitivity(
         size: The relative size of each change.
         jitter: Makes the change.
     """
+    return collections.deque(sensitivity_so_far(run, unchanged, jitters, size, jitter), 1).pop()
+
+
+def sensitivity_so_far(
+    run: Callable[[Change], Mapping[Key, Array]],
+    unchanged: Mapping[Key, Array],
+    jitters: int,
+    size: float,
+    jitter: Callable[..., Array] = jittered,
+) -> Iterator[dict[Key, Array]]:
+    """After each run, yield the least that `measure_sensitivity` can still come to."""
     squares = {key: np.zeros(x.shape) for key, x in unchanged.items() if x.dtype.kind in "fc"}
     for seed in range(jitters):
         moved = run(functools.partial(jitter, seed=seed, size=size))
@@ -112,7 +128,7 @@ def measure_sensitivity(
                 with np.errstate(invalid="ignore", over="ignore"):
                     change = np.square(np.abs(moved[key] - unchanged[key]), dtype=np.float64)
                 total += np.where(np.isfinite(change), change, 0)
-    return {key: np.sqrt(total / jitters) / size for key, total in squares.items()}
+        yield {key: np.sqrt(total / jitters) / size for key, total in squares.items()}
 
 
 def untied(values: Array, seed: int) -> Array:

@@ -1,6 +1,5 @@
 """`DiffHook`: compares a target with the reference while a session trains."""
 
-import contextlib
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -72,7 +71,7 @@ class DiffHook(WatchingHook[SessionChecker]):
         self._max_bytes = whole_number(max_bytes, "max_bytes", least=0) or 0
 
     def _begin(self) -> None:
-        self._story = ConsoleReporter()
+        self._reporter = ConsoleReporter()
         self._writer = LazyTimeline(self._folder, self._tensors, self._max_bytes)
         self._last: tuple[SessionChecker, Values, int] | None = None
 
@@ -88,7 +87,7 @@ class DiffHook(WatchingHook[SessionChecker]):
 
     def _look(self, plan: SessionChecker, sources: Values, step: int) -> None:
         if not self._has_looked:
-            _say(
+            terminal.say(
                 f"checking {plan.target} against {plan.reference}. "
                 f"To see it: {terminal.tensorboard_command(self._folder)}"
             )
@@ -104,28 +103,24 @@ class DiffHook(WatchingHook[SessionChecker]):
                 # that both sides can be fed.
                 if step > checked:
                     self._check(plan, sources | plan.capture.read_variables(session), step, True)
-        _say(self._story.summary())
+        terminal.say(self._reporter.summary())
 
     def _check(self, plan: SessionChecker, sources: Values, step: int, closing: bool) -> None:
-        self._story.failed += 1
-        report = plan.check(sources)
-        self._story.failed -= 1
-        self._store(step, report, closing)
-        for line in self._story.add(step, report):
-            _say(line)
+        with self._reporter.checking(step):
+            self._reporter.failed += 1
+            report = plan.check(sources)
+            self._reporter.failed -= 1
+            self._store(step, report, closing)
+        for line in self._reporter.add(step, report):
+            terminal.say(line)
         for row in report.unchecked:
             if row.symptom == RAISES:
                 message = f"{row.name} is unchecked on {report.target}: {row.cause}"
                 self._warn_once("raises", f"{message} Training goes on.")
 
     def _store(self, step: int, report: Report, closing: bool) -> None:
-        self._story.unstored += 1
+        self._reporter.unstored += 1
         what = f"The check at step {step} could not be stored in {self._folder}"
         with self._guard("store", what):
             self._writer.write(step, report, closing=closing)
-            self._story.unstored -= 1
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # Nobody is listening any more.
-        terminal.say(text)
+            self._reporter.unstored -= 1

@@ -1,5 +1,6 @@
 """Decides whether the model's outputs agree, in a run on the target in which nothing is watched."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from kerasdebug.diff.judging.outcomes import Outcome
 from kerasdebug.diff.judging.questions import Arrays, Key
 from kerasdebug.diff.measure import Measurement, holds_only_zeros, measure, relative_error
 from kerasdebug.diff.records import FAULTS, Metrics, Verdict
-from kerasdebug.diff.rounding import Change, jitter_size, measure_sensitivity, rounded
+from kerasdebug.diff.rounding import Change, jitter_size, rounded, sensitivity_so_far
 from kerasdebug.text import count
 
 
@@ -54,13 +55,15 @@ class ModelOutputs:
 class OutputJudge:
     """Judges the outputs of one model on one target, check after check.
 
-    Measuring their noise takes several passes, so the result is kept for the later checks.
+    Measuring their noise takes several passes. So it stops once the noise that was found explains
+    their error, and the result is kept for the later checks.
     """
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._noise_limits: dict[Key, float] = {}
         self._errors_then: dict[Key, float] = {}
+        self._stopped_early = False
 
     def judge(self, outputs: ModelOutputs, outcomes: Mapping[str, Outcome]) -> Metrics:
         """Return the metrics of the worst output. `outcomes` are the rows' in the same check."""
@@ -113,31 +116,37 @@ class OutputJudge:
         def is_stale(key: Key) -> bool:
             if key not in self._noise_limits:
                 return True
-            most = min(self._noise_limits[key], REMEASURE_AT_GROWTH * self._errors_then[key])
-            return not has_faults and measured[key].error > most
+            error, limit = measured[key].error, self._noise_limits[key]
+            if has_faults:
+                return self._stopped_early and error > limit
+            return error > min(limit, REMEASURE_AT_GROWTH * self._errors_then[key])
 
         noisy = [key for key, found in measured.items() if 1 < found.rms_ratio < math.inf]
         if any(map(is_stale, noisy)):
             found: dict[Key, float] = {}
-            for allowed in self._limits_under_noise(outputs):
+            for allowed in self._limits_under_noise(outputs, has_faults):
                 found = {key: max(limit, found.get(key, 0)) for key, limit in allowed.items()}
-                if has_faults or all(measured[key].error <= found[key] for key in found):
+                self._stopped_early = all(measured[key].error <= found[key] for key in found)
+                if self._stopped_early:
                     break
             self._noise_limits |= found
             self._errors_then |= {key: measured[key].error for key in found}
         return {key: measured[key].against(self._noise_limits[key]) for key in noisy}
 
-    def _limits_under_noise(self, outputs: ModelOutputs) -> Iterator[dict[Key, float]]:
-        """Yield the limits that ever coarser changes give, for as long as the caller needs them."""
+    def _limits_under_noise(
+        self, outputs: ModelOutputs, has_faults: bool
+    ) -> Iterator[dict[Key, float]]:
+        """Yield the limits after each pass, with ever coarser changes, until the caller stops."""
         fmt, unchanged = outputs.number_format, outputs.rerun(None)
         trials = [(outputs.rerun, OUTPUT_JITTERS, jitter_size(fmt.name))]
-        if fmt.is_narrow:
+        if fmt.is_narrow and not has_faults:
             # A tiny jitter flips no threshold, and a large one may miss a rare flip.
             trials.append((outputs.rerun, OUTPUT_JITTERS, fmt.step))
             trials.append((lambda _: outputs.rerun(lambda x: rounded(x, [fmt.name])), 1, fmt.step))
-        for run, jitters, size in trials:
+        passes = (sensitivity_so_far(run, unchanged, n, size) for run, n, size in trials)
+        for sensitivities in itertools.chain.from_iterable(passes):
             allowed = {}
-            for key, sensitivity in measure_sensitivity(run, unchanged, jitters, size).items():
+            for key, sensitivity in sensitivities.items():
                 same, noise = outputs.reference[key], sensitivity * fmt.step
                 allowed[key] = measure(same, same, fmt, self._limits, noise=noise).limit
             yield allowed

@@ -23,7 +23,6 @@ TIMEOUT_VARIABLE = "KERASDEBUG_WORKER_TIMEOUT"
 # Compiling a large model's backward pass on a CPU takes minutes.
 _DEFAULT_TIMEOUT = 600.0
 _TICK = 0.25
-_QUIET_SECONDS = 3
 _PIPE_BYTES = 1 << 20
 _LOG_TAIL = 2000
 
@@ -97,7 +96,7 @@ class Process:
             channel.send(self._requests, (method, arguments))
             return channel.decode(channel.receive(self._replies))
 
-        reply = self._wait(exchange, f"waiting for {self._engine}", _timeout(), _QUIET_SECONDS)
+        reply = self._wait(exchange, f"waiting for {self._engine}", _timeout())
         if isinstance(reply, ErrorReply):
             raise reply.as_error()
         return reply
@@ -108,17 +107,17 @@ class Process:
             return channel.decode(channel.receive(self._replies))
 
         engine, limit = self._engine, max(_timeout(), _DEFAULT_TIMEOUT)
-        if failure := self._wait(greeting, f"starting {engine}", limit, 0):
+        if failure := self._wait(greeting, f"starting {engine}", limit):
             self.stop()
             reason = brief(failure.as_error())
             raise UsageError(f"Keras doesn't start on {engine} ({reason}). {_install(engine)}")
         self._is_ready = True
 
-    def _wait(self, exchange: Callable[[], Any], what: str, limit: float, quiet: float) -> Any:
+    def _wait(self, exchange: Callable[[], Any], what: str, limit: float) -> Any:
         """Return `exchange()`, or raise `SideLost` if the worker dies or takes over `limit` s.
 
-        After `quiet` seconds, `what` is shown as progress. The exchange runs in a thread, since
-        reading a pipe has no time limit, and on Windows doesn't heed Ctrl-C.
+        `what` is shown as progress. The exchange runs in a thread, since reading a pipe has no time
+        limit, and on Windows doesn't heed Ctrl-C.
         """
         replies: list[Any] = []
         done, logged = threading.Event(), os.fstat(self._log.fileno()).st_size
@@ -133,17 +132,14 @@ class Process:
         try:
             threading.Thread(target=run, daemon=True).start()
             # Ticks are counted, so that time for which this process is suspended is not.
-            waited, show = 0.0, None
-            with contextlib.ExitStack() as shown:
+            waited = 0.0
+            with progress(what):
                 while not done.wait(_TICK) and self._child.poll() is None:
                     if (waited := waited + _TICK) >= limit:
                         raise SideLost(
                             f"the {self._engine} worker gave no answer in {limit:g} s and was "
                             f"stopped; if it needs longer, set {TIMEOUT_VARIABLE}"
                         )
-                    if waited > quiet:
-                        show = show or shown.enter_context(progress(what))
-                        show(f"{waited:.0f} s")
             if not (done.wait(_TICK) and replies):
                 raise SideLost(f"the {self._engine} worker {self._describe_exit(logged)}")
         except BaseException:

@@ -1,0 +1,187 @@
+"""What a user waits for in a whole `fit`. Run: python -m benchmarks.whole_runs [--minutes 1 10]
+
+Every fit runs in a new process, so imports, tracing, compiling, and the first and the last check
+all count. The plain fit trains for the given time, and the others then take as many steps.
+
+Two processes can differ by a tenth on a busy machine, so "added" comes from one process: the time
+of the fit outside Keras's training function, less the plain fit's, over the time inside it.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+BATCH, STEPS_IN_EPOCH = 32, 50
+
+
+def convnet() -> tuple[Any, Any]:
+    """A small ResNet for CIFAR-10, with 26 layers."""
+
+    def convolve(x: Any, filters: int, stride: int = 1) -> Any:
+        x = layers.Conv2D(filters, 3, stride, "same", use_bias=False)(x)
+        return layers.BatchNormalization()(x)
+
+    x = images = keras.Input((32, 32, 3))
+    for filters, stride in ((32, 1), (64, 2)):
+        x = layers.ReLU()(convolve(x, filters, stride))
+        y = convolve(layers.ReLU()(convolve(x, filters)), filters)
+        x = layers.ReLU()(layers.Add()([x, y]))
+    x = layers.GlobalAveragePooling2D()(layers.ReLU()(convolve(x, 128, 2)))
+    model = keras.Model(images, layers.Dense(10)(layers.Dropout(0.2)(x)))
+    rng = np.random.default_rng(0)
+    patterns = rng.standard_normal((10, 1, 1, 3))
+    return model, lambda y: (patterns[y] + rng.standard_normal((len(y), 32, 32, 3))).astype("f4")
+
+
+def transformer() -> tuple[Any, Any]:
+    """A text classifier with two blocks."""
+    ids = keras.Input((64,), dtype="int32")
+    x = layers.Embedding(2000, 128)(ids)
+    for _ in range(2):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 32, dropout=0.1)(x, x))
+        wide = layers.Dropout(0.1)(layers.Dense(512, "gelu")(x))
+        x = layers.LayerNormalization()(x + layers.Dense(128)(wide))
+    model = keras.Model(ids, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
+    rng = np.random.default_rng(0)
+    return model, lambda y: (50 * y[:, None] + rng.integers(0, 1550, (len(y), 64))).astype("i4")
+
+
+MODELS = {build.__name__: build for build in (convnet, transformer)}
+CALLBACKS = ["both", "diff", "summary", "tensorboard"]
+
+
+@dataclass
+class Fit:
+    """The seconds that one fit took, and what it printed last.
+
+    Attributes:
+        steps: Those inside each call of Keras's training function.
+        checks: Those of each check, the closing one included.
+    """
+
+    total: float = 0.0
+    steps: list[float] = field(default_factory=list)
+    checks: list[float] = field(default_factory=list)
+    verdict: str = ""
+
+    @property
+    def outside(self) -> float:
+        return self.total - sum(self.steps)
+
+
+class StepTimer(keras.callbacks.Callback):
+    """Times the training function, and stops the fit after so many steps or seconds."""
+
+    def __init__(self, fit: Fit, steps: float, seconds: float) -> None:
+        super().__init__()
+        self.fit, self.most_steps, self.most_seconds = fit, steps, seconds
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model, times = self.model, self.fit.steps
+        train = model.train_function
+
+        def timed(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = train(*arguments)
+            float(keras.tree.flatten(result)[0])  # JAX returns before the step has run.
+            times.append(time.perf_counter() - start)
+            model.stop_training = len(times) >= self.most_steps or sum(times) >= self.most_seconds
+            return result
+
+        model.train_function = timed
+
+
+def chosen_callbacks(name: str, logs: str, fit: Fit) -> list[Any]:
+    if name == "none":
+        return []
+    if name == "tensorboard":
+        return [keras.callbacks.TensorBoard(logs, histogram_freq=1)]
+    import kerasdebug as kd
+
+    class TimedDiff(kd.DiffCallback):
+        def _check_and_store(self, *args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            checks = super()._check_and_store(*args, **kwargs)
+            fit.checks.append(time.perf_counter() - start)
+            return checks
+
+    kinds = {"diff": [TimedDiff], "summary": [kd.SummaryCallback]}
+    return [kind(logs) for kind in kinds.get(name, [TimedDiff, kd.SummaryCallback])]
+
+
+def run_fit(build: Callable[[], Any], callbacks: str, steps: float, seconds: float) -> Fit:
+    keras.utils.set_random_seed(0)
+    model, examples_of = build()
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, metrics=["accuracy"])
+    y, fit = np.random.default_rng(1).integers(0, 10, BATCH * STEPS_IN_EPOCH), Fit()
+    x, epochs = examples_of(y), math.ceil(min(steps, 1e9) / STEPS_IN_EPOCH)
+    with tempfile.TemporaryDirectory() as logs, tempfile.TemporaryFile("w+") as printed:
+        with contextlib.redirect_stdout(printed):
+            start = time.perf_counter()
+            all_callbacks = [StepTimer(fit, steps, seconds), *chosen_callbacks(callbacks, logs, fit)]
+            model.fit(x, y, BATCH, epochs, verbose=0, callbacks=all_callbacks)
+            fit.total = time.perf_counter() - start
+        printed.seek(0)
+        fit.verdict = "".join(printed.readlines()[-1:]).strip()
+    return fit
+
+
+def in_new_process(backend: str, *arguments: object) -> Fit:
+    command = [sys.executable, "-m", __spec__.name, "--one", *map(str, arguments)]
+    environment = {**os.environ, "KERAS_BACKEND": backend}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return Fit(**json.loads(done.stdout.splitlines()[-1]))
+
+
+def line(name: str, fit: Fit, plain: Fit) -> str:
+    added = (fit.outside - plain.outside) / (sum(fit.steps) + plain.outside)
+    text = f"  {name:12}{fit.total:6.1f} s ({fit.total / plain.total - 1:+4.0%}), added {added:5.1%}"
+    if fit.checks:
+        first, *later = fit.checks
+        text += (
+            f"; the first check {first:.1f} s = {first / plain.steps[0]:.1f} first steps, "
+            f"{len(later)} later of {np.median(later):.1f} s\n{'':14}{fit.verdict}"
+        )
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    backends = ["tensorflow", "jax", "torch"]
+    parser.add_argument("--backends", nargs="+", choices=backends, default=backends)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--minutes", nargs="+", type=float, default=[1])
+    parser.add_argument("--callbacks", nargs="+", choices=CALLBACKS, default=CALLBACKS[::3])
+    parser.add_argument("--one", nargs=4, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.one:
+        model, callbacks, steps, seconds = args.one
+        print(json.dumps(asdict(run_fit(MODELS[model], callbacks, float(steps), float(seconds)))))
+        return
+    for minutes, backend, model in itertools.product(args.minutes, args.backends, args.models):
+        plain = in_new_process(backend, model, "none", math.inf, 60 * minutes)
+        print(f"{backend}, {model}: {len(plain.steps)} steps in {plain.total:.1f} s", flush=True)
+        for name in args.callbacks:
+            fit = in_new_process(backend, model, name, len(plain.steps), math.inf)
+            print(line(name, fit, plain), flush=True)
+
+
+if __name__ == "__main__":
+    main()
