@@ -48,10 +48,11 @@ def seconds_of(what: str, target: str) -> float:
 
 def main() -> None:
     for backend, targets in TARGETS.items():
+        environment = {**os.environ, "KERAS_BACKEND": backend}
         for target in targets:
-            command, environment = [sys.executable, "-m", __spec__.name], {"KERAS_BACKEND": backend}
+            command = [sys.executable, "-m", __spec__.name]
             plain, ours = (
-                float(subprocess.check_output([*command, what, target], env=os.environ | environment))
+                float(subprocess.check_output([*command, what, target], env=environment))
                 for what in ("plain", "compare")
             )
             times = f"cold passes {plain:5.1f} s, compare {ours:5.1f} s"

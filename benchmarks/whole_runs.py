@@ -133,7 +133,10 @@ def run_fit(build: Callable[[], Any], callbacks: str, steps: float, seconds: flo
     with tempfile.TemporaryDirectory() as logs, tempfile.TemporaryFile("w+") as printed:
         with contextlib.redirect_stdout(printed):
             start = time.perf_counter()
-            all_callbacks = [StepTimer(fit, steps, seconds), *chosen_callbacks(callbacks, logs, fit)]
+            all_callbacks = [
+                StepTimer(fit, steps, seconds),
+                *chosen_callbacks(callbacks, logs, fit),
+            ]
             model.fit(x, y, BATCH, epochs, verbose=0, callbacks=all_callbacks)
             fit.total = time.perf_counter() - start
         printed.seek(0)
@@ -152,7 +155,9 @@ def in_new_process(backend: str, *arguments: object) -> Fit:
 
 def line(name: str, fit: Fit, plain: Fit) -> str:
     added = (fit.outside - plain.outside) / (sum(fit.steps) + plain.outside)
-    text = f"  {name:12}{fit.total:6.1f} s ({fit.total / plain.total - 1:+4.0%}), added {added:5.1%}"
+    text = (
+        f"  {name:12}{fit.total:6.1f} s ({fit.total / plain.total - 1:+4.0%}), added {added:5.1%}"
+    )
     if fit.checks:
         first, *later = fit.checks
         text += (

@@ -24,6 +24,7 @@ from kerasdebug.checker.options import LayerChoice, LayerFilter
 from kerasdebug.diagnosing.learning import LEAST_STEPS
 from kerasdebug.diagnosing.mismatch import with_earlier_mismatch
 from kerasdebug.events.graph import encode_graph
+from kerasdebug.progress import progress
 from kerasdebug.stats.findings import Finding
 from kerasdebug.stats.health.rules import PATIENCE
 from kerasdebug.stats.pictures import looks_like_images
@@ -224,6 +225,10 @@ class SummaryCallback(WatchingCallback):
             self._warn_once("no loss", message)
 
     def _on_due_step(self, step: int, upcoming: UpcomingStep) -> None:
+        with progress(f"logging step {step}"):
+            self._log_due_step(step, upcoming)
+
+    def _log_due_step(self, step: int, upcoming: UpcomingStep) -> None:
         raw: dict[str, float] = {}
         is_scaled = False
         with self._guard("batch", f"Step {step} could not be logged"):
@@ -305,6 +310,7 @@ class SummaryCallback(WatchingCallback):
             tag = "/".join(["images", *map(str, path if len(found) > 1 else ())])
             self._recorder.images(tag, images, step)
 
+    @progress("examining the trained model")
     def _finish(self, step: int) -> None:
         self._nans.finish(step)
         if LEAST_STEPS <= step - (self._first_step or 0) <= PATIENCE:

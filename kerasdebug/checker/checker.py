@@ -94,7 +94,8 @@ class Checker:
     def used_once(self) -> Iterator[None]:
         """Close it afterwards. If a side can't go on, raise a `UsageError` that says why."""
         try:
-            yield
+            with progress("checking the model"):
+                yield
         except TargetFailed as error:
             raise UsageError(str(error)) from error.__cause__
         except Exception as error:

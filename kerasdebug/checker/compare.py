@@ -17,7 +17,6 @@ from kerasdebug.checker.step.runner import Step
 from kerasdebug.diff.report import Report
 from kerasdebug.errors import KerasDebugWarning, UsageError
 from kerasdebug.other_libraries import other_library_of, require_keras_model
-from kerasdebug.progress import progress
 from kerasdebug.targets.protocol import Target
 from kerasdebug.targets.request import Request, eager_defaults
 
@@ -125,7 +124,7 @@ def check_once(
         objective = objective_of_batch(backend, model, batch, {}) if gradients else None
         return checker.check(part, objective, training, Step(batch, is_the_users=True))
 
-    with progress("checking the model"), checker.used_once():
+    with checker.used_once():
         return OutOfMemoryRetry().check(check, whole), checker.target
 
 

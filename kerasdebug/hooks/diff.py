@@ -39,7 +39,7 @@ class DiffHook(WatchingHook[SessionChecker]):
         target: Words such as "gpu+xla+mixed_float16". Parts left out are the session's first
             accelerator or else its CPU, "graph", and each operation's own dtype.
         every_steps: Check every so many steps.
-        every_secs: Check every so many seconds. With neither, checks take 5% of the time.
+        every_secs: Check every so many seconds. With neither, as often as fits in 5% of the time.
         loss: The tensor, or list of tensors, where the forward pass ends. The default is what
             the run minimizes.
         tolerance: Multiplies every limit.

@@ -34,6 +34,7 @@ from kerasdebug.diff.judging.questions import RerunFailed
 from kerasdebug.errors import UsageError
 from kerasdebug.other_libraries import other_library_of, require_keras_model
 from kerasdebug.paths import local_path
+from kerasdebug.progress import progress
 from kerasdebug.recording.configs import config_of, defaults_of
 from kerasdebug.recording.contents import Recording
 from kerasdebug.recording.file import write_recording
@@ -103,8 +104,10 @@ def record(
             )
         build_for_input(backend, model, x)
         batch = whole_batch(model, x, y, sample_weight)
-        recording = _of_keras_3(backend, place, model, batch, y is not None, bool(training))
-    write_recording(recording, destination)
+        with progress("recording the model"):
+            recording = _of_keras_3(backend, place, model, batch, y is not None, bool(training))
+    with progress(f"writing {destination.name}"):
+        write_recording(recording, destination)
     return destination
 
 

@@ -283,6 +283,7 @@ def test_an_export_shows_progress_on_a_terminal(monkeypatch):
             return True
 
     monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr("kerasdebug.progress.QUIET_SECONDS", 0)
     kd.compare(perceptron(), ROWS, "litert")
     assert "exporting to litert" in sys.stderr.getvalue()
 

@@ -126,3 +126,4 @@ def test_jitter_is_tiny_balanced_and_keeps_ties_and_whole_numbers(dtype):
     assert 0.45 < np.mean(first == second) < 0.55
     whole = np.array([0, -3, 2000, np.inf], dtype)
     assert np.array_equal(jittered(whole, 0, size), whole)
+    assert np.array_equal(jittered(np.tile(values, (15, 1)), 0, size), np.tile(first, (15, 1)))

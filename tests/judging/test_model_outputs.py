@@ -71,7 +71,19 @@ def test_noise_is_measured_again_only_when_the_error_has_doubled():
     for error in (0.001, 0.0019, 0.0021):
         same.judge(outputs(X * (1 + error), rerun=amplifying(1e3, runs)), {})
         counts.append(len(runs))
-    assert counts == [5, 5, 10]
+    assert counts == [2, 2, 4]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_stopping_early_changes_no_verdict(seed):
+    """Later checks meet a limit that was measured only in part, with and without a faulty layer."""
+    rng, same = np.random.default_rng(seed), OutputJudge(Limits())
+    rerun = amplifying(10 ** rng.uniform(2, 4))
+    limit = judge(outputs(100 * X, rerun=rerun)).limit  # No noise explains this, so all runs count.
+    for share in (0.3, *rng.uniform(0.1, 1.5, 6)):
+        rows = {"row": Outcome(Judgement("wrong"))} if rng.random() < 0.5 else {}
+        found = same.judge(outputs(X * np.float32(1 + share * limit), rerun=rerun), rows)
+        assert (found.verdict == "ok") == (share < 1)
 
 
 @pytest.mark.parametrize(

@@ -212,14 +212,14 @@ def test_the_terminal_gets_three_lines_and_whole_progress_bars(tmp_path, capsys,
     monkeypatch.chdir(tmp_path)
     callback = kd.DiffCallback("my logs", target=HALF, every_steps=1)
     fit(*one_long_vector(), callback, epochs=2, verbose=1)
-    lines = screen(capsys.readouterr().out)
+    lines = screen(re.sub(r"took [\d.]+ s", "took N s", capsys.readouterr().out))
     assert [line for line in lines if "kerasdebug" in line] == [
         f"kerasdebug: checking {BACKEND}+cpu+{HALF} against {BACKEND}+cpu+eager+float32. "
         "To see it: tensorboard --logdir 'my logs'",
         "kerasdebug: step 2: norm overflows in float16: its squares add up to "
         f"{np.square(one_long_vector()[1][25], dtype=float).sum():,.0f}, past float16's 65,504; "
         "give this layer dtype='float32', and check that with keep_float32='norm'.",
-        "kerasdebug: norm overflows in float16 from step 2 (9 checks).",
+        "kerasdebug: norm overflows in float16 from step 2 (9 checks). Checking took N s.",
     ]
     others = [line for line in lines if "kerasdebug" not in line]
     assert all(re.match(r"Epoch ./2$|[1-4]/4 ━+ .* loss: [\d.]+ *$", line) for line in others), (

@@ -36,7 +36,7 @@ def test_a_step_whose_batch_cannot_be_taken_stores_no_check(tmp_path, monkeypatc
     assert kd.read(tmp_path)[0].steps == [0, 2, 3]
     closing_line = capsys.readouterr().out.splitlines()[-1]
     assert "over 3 checks, nor in 1 loss term or 2 updates." in closing_line
-    assert closing_line.endswith(". 1 check failed.")
+    assert ". 1 check failed. Checking took " in closing_line
 
 
 @only_on("tensorflow")

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -31,9 +32,24 @@ def test_seconds_count_from_the_end_of_a_check():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_default_spends_close_to_five_percent_and_no_more(seed):
+def test_the_default_spends_close_to_five_percent_with_the_first_and_the_last_check(seed):
     rng = random.Random(seed)
-    typical = 10 ** rng.uniform(-0.5, 1.5)
-    done = due_steps(Schedule(), range(50_000), cost=lambda: typical * rng.uniform(0.7, 1.3))
-    later = list(done.values())[1:]
-    assert 0.04 < sum(later[:-1]) / 50_000 <= 0.05
+    typical = 10 ** rng.uniform(-0.5, 1.3)
+    costs = iter([typical * rng.uniform(1, 15)])
+    done = due_steps(Schedule(), range(50_000), cost=lambda: next(costs, typical))
+    assert 0.045 < (sum(done.values()) + typical) / 50_000 <= 0.05
+    # The run may end after any check. Only the second one's cost had to be guessed.
+    spent = itertools.accumulate(done.values())
+    for step, so_far in list(zip(done, spent, strict=True))[2:]:
+        assert so_far + typical <= 0.05 * step
+
+
+def test_a_short_run_gets_no_check_between_the_first_and_the_last():
+    assert list(due_steps(Schedule(), range(60), cost=lambda: 3.0)) == [0]
+
+
+def test_a_slow_check_is_made_up_for():
+    costs = iter([1, 1, 50])
+    done = due_steps(Schedule(), range(5000), cost=lambda: next(costs, 1))
+    assert len(done) > 3
+    assert sum(done.values()) + 1 <= 0.05 * 5000
