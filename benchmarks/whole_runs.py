@@ -4,7 +4,8 @@ Every fit runs in a new process, so imports, tracing, compiling, and the first a
 all count. The plain fit trains for the given time, and the others then take as many steps.
 
 Two processes can differ by a tenth on a busy machine, so "added" comes from one process: the time
-of the fit outside Keras's training function, less the plain fit's, over the time inside it.
+of the fit outside Keras's training function, less the plain fit's, over the time inside it. A
+plain fit that --plain-minutes cuts short makes that figure slightly too high.
 """
 
 import argparse
@@ -133,11 +134,8 @@ def run_fit(build: Callable[[], Any], callbacks: str, steps: float, seconds: flo
     with tempfile.TemporaryDirectory() as logs, tempfile.TemporaryFile("w+") as printed:
         with contextlib.redirect_stdout(printed):
             start = time.perf_counter()
-            all_callbacks = [
-                StepTimer(fit, steps, seconds),
-                *chosen_callbacks(callbacks, logs, fit),
-            ]
-            model.fit(x, y, BATCH, epochs, verbose=0, callbacks=all_callbacks)
+            chosen = [StepTimer(fit, steps, seconds), *chosen_callbacks(callbacks, logs, fit)]
+            model.fit(x, y, BATCH, epochs, verbose=0, callbacks=chosen)
             fit.total = time.perf_counter() - start
         printed.seek(0)
         fit.verdict = "".join(printed.readlines()[-1:]).strip()
@@ -155,9 +153,9 @@ def in_new_process(backend: str, *arguments: object) -> Fit:
 
 def line(name: str, fit: Fit, plain: Fit) -> str:
     added = (fit.outside - plain.outside) / (sum(fit.steps) + plain.outside)
-    text = (
-        f"  {name:12}{fit.total:6.1f} s ({fit.total / plain.total - 1:+4.0%}), added {added:5.1%}"
-    )
+    text = f"  {name:12}{fit.total:6.1f} s, added {added:5.1%}"
+    if len(fit.steps) == len(plain.steps):
+        text += f", {fit.total / plain.total:.2f} × the plain fit"
     if fit.checks:
         first, *later = fit.checks
         text += (
@@ -174,6 +172,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--minutes", nargs="+", type=float, default=[1])
     parser.add_argument("--callbacks", nargs="+", choices=CALLBACKS, default=CALLBACKS[::3])
+    parser.add_argument("--plain-minutes", type=float, default=math.inf, help="saves time")
     parser.add_argument("--one", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:
@@ -181,10 +180,12 @@ def main() -> None:
         print(json.dumps(asdict(run_fit(MODELS[model], callbacks, float(steps), float(seconds)))))
         return
     for minutes, backend, model in itertools.product(args.minutes, args.backends, args.models):
-        plain = in_new_process(backend, model, "none", math.inf, 60 * minutes)
+        plain_minutes = min(minutes, args.plain_minutes)
+        plain = in_new_process(backend, model, "none", math.inf, 60 * plain_minutes)
+        steps = len(plain.steps) + int(60 * (minutes - plain_minutes) / np.median(plain.steps))
         print(f"{backend}, {model}: {len(plain.steps)} steps in {plain.total:.1f} s", flush=True)
         for name in args.callbacks:
-            fit = in_new_process(backend, model, name, len(plain.steps), math.inf)
+            fit = in_new_process(backend, model, name, steps, math.inf)
             print(line(name, fit, plain), flush=True)
 
 

@@ -274,8 +274,7 @@ class Checker:
         sides = passes.reference.side, passes.target.side
         records = [each.as_record(index) for index, each in others.items()]
         report = Report(rows, *sides, output, values, step_rows=records)
-        with progress("looking into the faults"):
-            return self._follow_up.completed(report, faults) if self._follow_up else report
+        return self._follow_up.completed(report, faults) if self._follow_up else report
 
 
 def _carried_feeds(passes: Passes, outcomes: Mapping[str, Outcome]) -> dict[Slot, Tensor]:

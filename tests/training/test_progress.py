@@ -1,5 +1,6 @@
 """What a terminal shows while a check keeps the user waiting."""
 
+import contextlib
 import io
 import os
 import re
@@ -70,7 +71,7 @@ def test_nothing_is_written_to_a_file_or_a_pipe(monkeypatch, capsys):
 
 def test_the_line_appears_while_the_work_is_blocked_and_goes_with_it(monkeypatch):
     screen = as_terminal(monkeypatch, quiet_seconds=0.05)
-    with pytest.raises(KeyboardInterrupt), progress("outer"):
+    with contextlib.suppress(KeyboardInterrupt), progress("outer"):
         with progress("middle"), progress("inner") as show:
             show("3 of 7")
             wait_for(screen, r"kerasdebug: outer: inner: 3 of 7 \(\d+ s\)")

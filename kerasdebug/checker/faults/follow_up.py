@@ -16,6 +16,7 @@ from kerasdebug.diff.records import FAULTS, LayerDiff
 from kerasdebug.diff.report import Report
 from kerasdebug.diff.reproducer.case import FaultCase, giving
 from kerasdebug.errors import brief
+from kerasdebug.progress import progress
 from kerasdebug.targets.protocol import ends_the_check
 
 # How many new faults of one check are asked about their wrong side, which takes some 30 reruns.
@@ -41,8 +42,9 @@ class FollowUp:
         for row in faults_in_step_order(report.rows):
             if (fault := faults[row.index]) and _key(row) not in self._found:
                 has_time = len(self._found) < known + _MOST_DISPUTES
-                side = self._wrong_side(row, fault) if has_time else SideVerdict()
-                self._found[_key(row)] = _Findings(find_source(fault, self._limits), side)
+                with progress(f"looking into {row.name}"):
+                    side = self._wrong_side(row, fault) if has_time else SideVerdict()
+                    self._found[_key(row)] = _Findings(find_source(fault, self._limits), side)
         if culprit := report.culprit:
             report = replace(
                 report, _culprit_case=giving(self._case(culprit, faults[culprit.index]))
