@@ -85,25 +85,36 @@ class Fit:
 
 
 class StepTimer(keras.callbacks.Callback):
-    """Times the training function, and stops the fit after so many steps or seconds."""
+    """Times the training function, and stops at the end of the epoch nearest to `seconds`."""
 
-    def __init__(self, fit: Fit, steps: float, seconds: float) -> None:
+    def __init__(self, fit: Fit, seconds: float) -> None:
         super().__init__()
-        self.fit, self.most_steps, self.most_seconds = fit, steps, seconds
+        self.fit, self.seconds = fit, seconds
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model, times = self.model, self.fit.steps
-        train = model.train_function
+        self.trainer, times = self.model, self.fit.steps
+        train = self.trainer.train_function
 
         def timed(*arguments: Any) -> Any:
             start = time.perf_counter()
             result = train(*arguments)
             float(keras.tree.flatten(result)[0])  # JAX returns before the step has run.
             times.append(time.perf_counter() - start)
-            model.stop_training = len(times) >= self.most_steps or sum(times) >= self.most_seconds
             return result
 
-        model.train_function = timed
+        self.trainer.train_function = timed
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        half_epoch = STEPS_IN_EPOCH * np.median(self.fit.steps) / 2
+        self.trainer.stop_training = sum(self.fit.steps) + half_epoch >= self.seconds
+
+
+class EndTimer(keras.callbacks.CallbackList):
+    """Notes when the last callback is done. On TensorFlow, `fit` may then idle for many seconds."""
+
+    def on_train_end(self, logs: Any = None) -> None:
+        super().on_train_end(logs)
+        self.ended = time.perf_counter()
 
 
 def chosen_callbacks(name: str, logs: str, fit: Fit) -> list[Any]:
@@ -124,19 +135,21 @@ def chosen_callbacks(name: str, logs: str, fit: Fit) -> list[Any]:
     return [kind(logs) for kind in kinds.get(name, [TimedDiff, kd.SummaryCallback])]
 
 
-def run_fit(build: Callable[[], Any], callbacks: str, steps: float, seconds: float) -> Fit:
+def run_fit(build: Callable[[], Any], callbacks: str, epochs: int, seconds: float) -> Fit:
     keras.utils.set_random_seed(0)
     model, examples_of = build()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("adam", loss, metrics=["accuracy"])
     y, fit = np.random.default_rng(1).integers(0, 10, BATCH * STEPS_IN_EPOCH), Fit()
-    x, epochs = examples_of(y), math.ceil(min(steps, 1e9) / STEPS_IN_EPOCH)
+    x = examples_of(y)
     with tempfile.TemporaryDirectory() as logs, tempfile.TemporaryFile("w+") as printed:
         with contextlib.redirect_stdout(printed):
             start = time.perf_counter()
-            chosen = [StepTimer(fit, steps, seconds), *chosen_callbacks(callbacks, logs, fit)]
-            model.fit(x, y, BATCH, epochs, verbose=0, callbacks=chosen)
-            fit.total = time.perf_counter() - start
+            chosen = [StepTimer(fit, seconds), *chosen_callbacks(callbacks, logs, fit)]
+            params = {"verbose": 0, "epochs": epochs, "steps": STEPS_IN_EPOCH}
+            running = EndTimer(chosen, add_history=True, model=model, **params)
+            model.fit(x, y, BATCH, epochs, callbacks=running)
+            fit.total = running.ended - start
         printed.seek(0)
         fit.verdict = "".join(printed.readlines()[-1:]).strip()
     return fit
@@ -176,16 +189,16 @@ def main() -> None:
     parser.add_argument("--one", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:
-        model, callbacks, steps, seconds = args.one
-        print(json.dumps(asdict(run_fit(MODELS[model], callbacks, float(steps), float(seconds)))))
+        model, callbacks, epochs, seconds = args.one
+        print(json.dumps(asdict(run_fit(MODELS[model], callbacks, int(epochs), float(seconds)))))
         return
     for minutes, backend, model in itertools.product(args.minutes, args.backends, args.models):
         plain_minutes = min(minutes, args.plain_minutes)
-        plain = in_new_process(backend, model, "none", math.inf, 60 * plain_minutes)
+        plain = in_new_process(backend, model, "none", 10**6, 60 * plain_minutes)
         steps = len(plain.steps) + int(60 * (minutes - plain_minutes) / np.median(plain.steps))
         print(f"{backend}, {model}: {len(plain.steps)} steps in {plain.total:.1f} s", flush=True)
         for name in args.callbacks:
-            fit = in_new_process(backend, model, name, steps, math.inf)
+            fit = in_new_process(backend, model, name, round(steps / STEPS_IN_EPOCH), math.inf)
             print(line(name, fit, plain), flush=True)
 
 
