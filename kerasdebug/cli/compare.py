@@ -7,7 +7,8 @@ from typing import Any
 
 from kerasdebug.cli.inputs import add_batch_options, model_and_batch, read_batch
 from kerasdebug.cli.reports import print_report
-from kerasdebug.diff.reproducer.writing import culprit_case_of, script_path, write_reproducer
+from kerasdebug.diff.report import culprit_case_of
+from kerasdebug.diff.reproducer.writing import script_path, write_reproducer
 from kerasdebug.targets.words import Words, is_model_path
 from kerasdebug.text import printable
 

@@ -8,7 +8,8 @@ from typing import Any
 from kerasdebug.cli.show import add_log_arguments, load, only
 from kerasdebug.diff.coverage import count_rows
 from kerasdebug.diff.export import Export
-from kerasdebug.diff.reproducer.writing import culprit_case_of, write_reproducer
+from kerasdebug.diff.report import culprit_case_of
+from kerasdebug.diff.reproducer.writing import write_reproducer
 from kerasdebug.events.answer import conclude
 from kerasdebug.events.overview import Overview
 from kerasdebug.text import printable

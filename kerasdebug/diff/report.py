@@ -15,8 +15,9 @@ from kerasdebug.diff.judging.culprit import faults_in_step_order, find_culprit
 from kerasdebug.diff.names import as_patterns, matches
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
 from kerasdebug.diff.reproducer.case import FaultCase, giving
-from kerasdebug.diff.reproducer.writing import culprit_case_of, write_reproducer
-from kerasdebug.errors import KerasDebugWarning
+from kerasdebug.diff.reproducer.writing import write_reproducer
+from kerasdebug.errors import KerasDebugWarning, UsageError
+from kerasdebug.text import printable
 
 _NO_VALUES = "The check gave no values for this row."
 _NO_CASE = "the check kept nothing from which to write one"
@@ -178,6 +179,20 @@ class Report:
 
     def _repr_html_(self) -> str:
         return render.as_html(self)
+
+
+def culprit_case_or_reason(report: Report) -> FaultCase | str:
+    """Return what the culprit's reproducer is written from, or the reason that there is none."""
+    return report._culprit_case()
+
+
+def culprit_case_of(report: Report) -> FaultCase:
+    """Return what the culprit's reproducer is written from, or raise if there is nothing."""
+    if (culprit := report.culprit) is None:
+        raise UsageError("No row is at fault, so there is nothing to reproduce.")
+    if isinstance(case := culprit_case_or_reason(report), str):
+        raise UsageError(printable(f"There is no reproducer for {culprit.name}: {case}."))
+    return case
 
 
 def _is_named(pattern: str, row: LayerDiff) -> bool:

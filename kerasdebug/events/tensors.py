@@ -14,7 +14,7 @@ import numpy as np
 
 from kerasdebug.arrays import Array
 from kerasdebug.diff.records import FAULTS, GRADIENT_ARRAYS, LayerValues, Part
-from kerasdebug.diff.report import Report
+from kerasdebug.diff.report import Report, culprit_case_or_reason
 from kerasdebug.diff.reproducer.case import FaultCase
 from kerasdebug.diff.reproducer.storing import as_stored, from_stored
 from kerasdebug.diff.selection import IndexSelection
@@ -114,7 +114,7 @@ class TensorStore:
 
     def _save_case(self, label: str, report: Report) -> list[str] | str:
         """Store what the culprit's reproducer is written from. Return its place, or why not."""
-        case = report._culprit_case()
+        case = culprit_case_or_reason(report)
         if isinstance(case, str) or (arrays := as_stored(case)) is None:
             return "not_stock"
         if not self._budget.fits(_bytes_of(arrays)):

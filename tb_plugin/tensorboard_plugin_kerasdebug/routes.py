@@ -10,9 +10,9 @@ from kerasdebug.arrays import Array
 from kerasdebug.diff.coverage import count_rows
 from kerasdebug.diff.export import Export
 from kerasdebug.diff.records import FAULTS, LayerDiff, LayerValues, Metrics, Side
-from kerasdebug.diff.report import Report
+from kerasdebug.diff.report import Report, culprit_case_of
 from kerasdebug.diff.reproducer.script import Script
-from kerasdebug.diff.reproducer.writing import NOT_RUN, culprit_case_of, script_from_log
+from kerasdebug.diff.reproducer.writing import NOT_RUN, script_from_log
 from kerasdebug.errors import UsageError
 from kerasdebug.events.format import OVERVIEW
 from tensorboard_plugin_kerasdebug import pictures

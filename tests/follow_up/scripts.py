@@ -6,9 +6,9 @@ import runpy
 
 import keras
 
+from kerasdebug.diff.report import culprit_case_of
 from kerasdebug.diff.reproducer import running
 from kerasdebug.diff.reproducer.script import write_script
-from kerasdebug.diff.reproducer.writing import culprit_case_of
 
 
 def run_here(path):

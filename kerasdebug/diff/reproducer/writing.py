@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kerasdebug.diff.measure import count_nonfinite, largest_finite
 from kerasdebug.diff.reproducer import running
@@ -19,24 +18,11 @@ from kerasdebug.diff.reproducer.shrinking import shrink
 from kerasdebug.errors import UsageError
 from kerasdebug.paths import local_path
 from kerasdebug.progress import progress
-from kerasdebug.text import printable
-
-if TYPE_CHECKING:
-    from kerasdebug.diff.report import Report
 
 NOT_RUN = "It was written from a log, and has not been run."
 
 _SHRINKING_SECONDS = 120
 _VANISHED = 0.01
-
-
-def culprit_case_of(report: "Report") -> FaultCase:
-    """Return what the culprit's script is written from, or raise if there is nothing."""
-    if (culprit := report.culprit) is None:
-        raise UsageError("No row is at fault, so there is nothing to reproduce.")
-    if isinstance(case := report._culprit_case(), str):
-        raise UsageError(printable(f"There is no reproducer for {culprit.name}: {case}."))
-    return case
 
 
 def script_from_log(case: FaultCase) -> Script:
