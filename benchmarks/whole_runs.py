@@ -141,14 +141,16 @@ def run_fit(build: Callable[[], Any], callbacks: str, epochs: int, seconds: floa
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("adam", loss, metrics=["accuracy"])
     y, fit = np.random.default_rng(1).integers(0, 10, BATCH * STEPS_IN_EPOCH), Fit()
-    x = examples_of(y)
+    # Arrays would start a new pipeline in each epoch, and TensorFlow idles as it closes one.
+    parts = (np.split(part, STEPS_IN_EPOCH) for part in (examples_of(y), y))
+    batches = (batch for batch in itertools.cycle(zip(*parts, strict=True)))
     with tempfile.TemporaryDirectory() as logs, tempfile.TemporaryFile("w+") as printed:
         with contextlib.redirect_stdout(printed):
             start = time.perf_counter()
             chosen = [StepTimer(fit, seconds), *chosen_callbacks(callbacks, logs, fit)]
             params = {"verbose": 0, "epochs": epochs, "steps": STEPS_IN_EPOCH}
             running = EndTimer(chosen, add_history=True, model=model, **params)
-            model.fit(x, y, BATCH, epochs, callbacks=running)
+            model.fit(batches, epochs=epochs, steps_per_epoch=STEPS_IN_EPOCH, callbacks=running)
             fit.total = running.ended - start
         printed.seek(0)
         fit.verdict = "".join(printed.readlines()[-1:]).strip()
