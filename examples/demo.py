@@ -36,8 +36,11 @@ def main() -> None:
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=["accuracy"],
     )
-    callback = kd.DiffCallback(args.log_dir, every_steps=5)
-    model.fit(x, y, batch_size=64, epochs=15, callbacks=[callback])
+    callbacks = [
+        kd.DiffCallback(args.log_dir, every_steps=5),
+        kd.SummaryCallback(args.log_dir, every_steps=20),
+    ]
+    model.fit(x, y, batch_size=64, epochs=15, callbacks=callbacks)
 
 
 if __name__ == "__main__":

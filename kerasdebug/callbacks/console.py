@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kerasdebug.diff.coverage import count_rows, left_out
+from kerasdebug.diff.coverage import count_checks, count_rows, left_out
 from kerasdebug.diff.judging.culprit import RunStatus, RunVerdict, faults_in_step_order
 from kerasdebug.diff.records import FAULTS, LayerDiff, Part, Side, quoted_source
 from kerasdebug.diff.report import Report
@@ -35,6 +35,7 @@ class ConsoleReporter:
     failed: int = 0
     unstored: int = 0
     _checks: int = 0
+    _checks_of_outputs: int = 0
     _seconds: float = 0.0
     _verdict: RunVerdict = field(default_factory=RunVerdict)
     _device_verdicts: dict[str, RunVerdict] = field(default_factory=lambda: defaultdict(RunVerdict))
@@ -71,6 +72,7 @@ class ConsoleReporter:
     def add_all(self, step: int, reports: Mapping[str, Report]) -> list[str]:
         """Like `add`, with a report for each device. One line covers all the devices."""
         self._checks += bool(reports)
+        self._checks_of_outputs += any(x.output.verdict != "unchecked" for x in reports.values())
         rows = [row for report in reports.values() for row in report.rows]
         sentences = (text for report in reports.values() for text in report.not_compared)
         self._not_compared.update(dict.fromkeys(sentences, 1))
@@ -154,6 +156,7 @@ class ConsoleReporter:
                 f"the outputs could not be checked ({checks}): {self._why_outputs_unchecked} "
                 f"No fault was found in the {layers} that could be checked."
             )
+        checks = count_checks(self._checks_of_outputs, self._checks)
         rest = f", nor in {count_rows(step_parts, last='or')}" if step_parts else ""
         return f"no fault in {layers} over {checks}{self._on(self._devices_with('agrees'))}{rest}."
 

@@ -2,7 +2,9 @@
 
 import functools
 import os
+from collections import deque
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -28,6 +30,7 @@ from kerasdebug.progress import progress
 from kerasdebug.stats.findings import Finding
 from kerasdebug.stats.health.rules import PATIENCE
 from kerasdebug.stats.pictures import looks_like_images
+from kerasdebug.stats.snapshot import main_term
 from kerasdebug.summaries import models
 from kerasdebug.summaries.graph import graph_of
 from kerasdebug.summaries.labels import label_measures
@@ -36,6 +39,7 @@ from kerasdebug.summaries.steps import DrySteps, WholeStep
 from kerasdebug.summaries.tensors import arrays_of
 
 _EVERY_STEPS = 100
+_LOSSES_BEFORE_A_NAN = 50
 _UNREAD_LOSS = "The batch's loss could not be read"
 _ALL_FROZEN = (
     "The model has no trainable weight, so nothing can learn.",
@@ -120,6 +124,8 @@ class SummaryCallback(WatchingCallback):
         )
         # From a due step's start to its end: its number, and its own loss for each term.
         self._step_being_logged: tuple[int, dict[str, float]] | None = None
+        self._last_step = 0
+        self._last_losses: deque[tuple[int, float]] = deque(maxlen=_LOSSES_BEFORE_A_NAN)
         self._waiting = WaitTracker()
         self._failures_in_a_row = 0
         self._has_graph = False
@@ -144,7 +150,7 @@ class SummaryCallback(WatchingCallback):
             lambda: self._first_step or 0,
             functools.partial(self._guard, *failure),
             functools.partial(self._guard_all_workers, *failure),
-            self._store_and_print,
+            self._report_nan,
         )
         params = self.params or {}
         self._learning = LearningObserver(
@@ -179,6 +185,7 @@ class SummaryCallback(WatchingCallback):
 
     def _on_step_end(self, finished: FinishedStep) -> None:
         """Runs after every step, before another callback can stop at a NaN or change weights."""
+        self._last_step = (self._first_step or 0) + finished.trained
         self._waiting.add(finished)
         if totals := finished.scalars.get(self._loss_totals):
             self._loss_tracker.record_step(totals)
@@ -198,6 +205,8 @@ class SummaryCallback(WatchingCallback):
         if self._losses and (self._team.is_alone or self._step_being_logged is not None):
             with self._guard_all_workers("losses", _UNREAD_LOSS):
                 tracked = self._loss_tracker.update_averages()
+        if (loss := main_term(tracked)) is not None:
+            self._last_losses.append((self._last_step, loss))
         if self._step_being_logged is not None:
             (step, raw), self._step_being_logged = self._step_being_logged, None
             self._recorder.scalars({"input/wait_fraction": self._waiting.last_share}, step)
@@ -206,6 +215,10 @@ class SummaryCallback(WatchingCallback):
                 self._log_losses(step, raw or ({} if tracked else _loss_entries(logs)), tracked)
             with self._guard("health", f"The health rules failed at step {step}"):
                 self._print_findings(self._recorder.conclude(step))
+
+    def _report_nan(self, finding: Finding, step: int) -> None:
+        """Keep the last losses with it, since most NaNs begin far from a logged step."""
+        self._store_and_print(replace(finding, losses=tuple(self._last_losses)), step)
 
     def _store_and_print(self, finding: Finding, step: int) -> None:
         finding = with_earlier_mismatch(finding, self._recorder.findings)

@@ -30,6 +30,11 @@ def count_rows(parts: Iterable[Part], adjective: str = "", last: str = "and") ->
     return f"{', '.join(most)} {last} {final}" if most else final
 
 
+def count_checks(compared: int, total: int) -> str:
+    """Return "11 checks", or "3 of 11 checks" if only 3 of them could compare the outputs."""
+    return count(total, "check") if compared == total else f"{compared:,} of {total:,} checks"
+
+
 def left_out(sentences: Counter[str], checks: int) -> list[str]:
     """Return what a series of checks did not compare, given how many of them said each sentence."""
     return [

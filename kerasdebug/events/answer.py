@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from kerasdebug.arrays import Array
-from kerasdebug.diff.coverage import count_rows, left_out
+from kerasdebug.diff.coverage import count_checks, count_rows, left_out
 from kerasdebug.diff.judging.culprit import RunVerdict
 from kerasdebug.diff.records import Part, Phase, quoted_source
 from kerasdebug.events.format import FIRST_FAULT_CODE, VERDICTS
@@ -93,7 +93,8 @@ def conclude(timeline: Timeline, overview: Overview) -> Answer:
     step_rows: dict[Part, int] = dict(Counter(part for part in parts if part != "layer"))
     sentences = Counter(x for check in checks_of(timeline) for x in check.header.not_compared)
     not_compared = left_out(sentences, len(timeline.steps))
-    outputs = int(np.sum(_CheckCounts(overview, "output").judged))
+    output_counts = _CheckCounts(overview, "output")
+    outputs = int(np.sum(output_counts.judged))
     totals = faults, checked, _gaps(timeline, overview, tallies), step_rows, not_compared
 
     # Reading a whole check is slow, and only these can change the verdict.
@@ -118,10 +119,14 @@ def conclude(timeline: Timeline, overview: Overview) -> Answer:
     if verdict.status == "outputs unchecked":
         statement = "The outputs could not be checked, though no checked layer is at fault"
         return Answer("unchecked", step, None, statement, report.output.cause, *totals)
-    checks = count(len(timeline.steps), "check")
+    checks, cause = count_checks(outputs, len(timeline.steps)), ""
     statement = f"The target agrees with the reference in {count_rows(parts)}, over {checks}"
-    missed = len(timeline.steps) - outputs
-    cause = f"The outputs were unchecked in {missed:,} of these checks." if missed else ""
+    if output_counts.gaps:
+        last = timeline.steps[output_counts.last_gap[0]]
+        cause = (
+            f"The outputs could not be compared in {count(output_counts.gaps[0], 'other check')}. "
+            f"At step {last}: {timeline.report(last).output.cause}"
+        )
     return Answer("agrees", step, None, statement, cause, *totals)
 
 

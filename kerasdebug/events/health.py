@@ -81,5 +81,6 @@ def _decode_note(note: Any, snapshot: Snapshot) -> Finding | Start | None:
     if (found := note.get("finding")) is not None:
         layer = None if found["layer"] is None else str(found["layer"])
         texts = str(found["evidence"]), str(found["advice"])
-        return Finding(str(found["kind"]), layer, int(found["step"]), *texts)
+        losses = tuple((int(step), float(loss)) for step, loss in found.get("losses", ()))
+        return Finding(str(found["kind"]), layer, int(found["step"]), *texts, losses=losses)
     return Start() if "start" in note else None

@@ -1,6 +1,6 @@
 """What is wrong with a training run, in a form that a user can act on."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
@@ -15,6 +15,7 @@ class Finding:
         evidence: What was seen.
         advice: What to try.
         run: Its folder below the log directory.
+        losses: For a NaN in `fit`, the last steps before it, as (step, the batch's loss) pairs.
     """
 
     kind: str
@@ -23,6 +24,7 @@ class Finding:
     evidence: str
     advice: str
     run: str = ""
+    losses: tuple[tuple[int, float], ...] = field(default=(), compare=False, repr=False)
 
     @property
     def message(self) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import posixpath
 import threading
 import time
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Catalog:
 
     Attributes:
         summaries: The summaries in the same folders.
+        entries: Every timeline by name, as of the last refresh.
     """
 
     def __init__(self, logdir: str, logdir_spec: str = "", interval: float = 0) -> None:
@@ -49,7 +51,8 @@ class Catalog:
                 self._refused.append(str(error))
         self.summaries = SummaryCatalog(summary_readers)
         self._lock = threading.Lock()
-        self._entries: dict[str, CatalogEntry] = {}
+        self.entries: dict[str, CatalogEntry] = {}
+        self._root_name = _last_folder(logdir or next(iter(_parse_spec(logdir_spec).values()), ""))
 
     @property
     def has_files(self) -> bool:
@@ -69,21 +72,30 @@ class Catalog:
                         entries[name] = self._entry(name, timeline)
                     except UsageError as error:
                         problems.append(f"{name}: {error}")
-            self._entries = entries
+            self.entries = entries
             return entries, problems
 
     def find(self, name: str) -> CatalogEntry:
-        entry = self._entries.get(name) or self.refresh()[0].get(name)
+        entry = self.entries.get(name) or self.refresh()[0].get(name)
         if entry is None:
             raise UsageError(f"There is no timeline {name!r}.")
         return entry
 
+    def experiment(self, log_dir: str) -> str:
+        """Name a callback's log directory: by its path below TensorBoard's, or else by its own."""
+        return url_name(log_dir or self._root_name)
+
     def _entry(self, name: str, timeline: Timeline) -> CatalogEntry:
-        known = self._entries.get(name)
+        known = self.entries.get(name)
         if known is not None and known.timeline is timeline:
             return known
         overview = Overview(timeline)
         return CatalogEntry(timeline, overview, conclude(timeline, overview), f"{time.time_ns():x}")
+
+
+def _last_folder(logdir: str) -> str:
+    path = logdir if remote_url(logdir) else Path(os.path.abspath(logdir)).as_posix()
+    return posixpath.basename(path.rstrip("/")) or path
 
 
 def _parse_spec(spec: str) -> dict[str, str]:

@@ -15,9 +15,11 @@ from kerasdebug.diff.reproducer.script import Script
 from kerasdebug.diff.reproducer.writing import NOT_RUN, script_from_log
 from kerasdebug.errors import UsageError
 from kerasdebug.events.format import OVERVIEW
+from kerasdebug.events.overview import wall_times
 from tensorboard_plugin_kerasdebug import pictures
 from tensorboard_plugin_kerasdebug.catalog import Catalog, CatalogEntry
 from tensorboard_plugin_kerasdebug.queries import Fields, Query, choice_of, number_of
+from tensorboard_plugin_kerasdebug.summary_catalog import log_dir_of
 
 MAX_COLUMNS = 4096
 NO_VERDICT = 255
@@ -28,7 +30,16 @@ _ROWS = ("layers", "all")
 def timelines(catalog: Catalog, query: Query) -> Fields:
     """Every timeline with its answer, and what could not be read."""
     entries, problems = catalog.refresh()
-    return {"timelines": [_summary(*item) for item in entries.items()], "problems": problems}
+    outlines = [_outline(catalog, name, entry) for name, entry in entries.items()]
+    return {"timelines": outlines, "problems": problems}
+
+
+def layer_runs(catalog: Catalog, query: Query) -> Fields:
+    """The names of the timelines and the summaries that have a row of this name."""
+    layer = query.get("layer", "")
+    rows = {name: {row.name for row in x.overview.rows} for name, x in catalog.entries.items()}
+    rows |= {name: x.layers for name, x in catalog.summaries.entries.items()}
+    return {"runs": [name for name in rows if layer in rows[name]]}
 
 
 def grid(catalog: Catalog, query: Query) -> Fields:
@@ -149,6 +160,7 @@ def prepare_export(catalog: Catalog, query: Query) -> tuple[int, Export]:
 
 DATA_ROUTES: tuple[Callable[[Catalog, Query], Fields], ...] = (
     timelines,
+    layer_runs,
     grid,
     history,
     check,
@@ -158,10 +170,12 @@ DATA_ROUTES: tuple[Callable[[Catalog, Query], Fields], ...] = (
 )
 
 
-def _summary(name: str, entry: CatalogEntry) -> Fields:
+def _outline(catalog: Catalog, name: str, entry: CatalogEntry) -> Fields:
     timeline = entry.timeline
     return {
         "name": name,
+        "experiment": catalog.experiment(log_dir_of(timeline)),
+        "written": wall_times(timeline) or (0, 0),
         "superseded": timeline.superseded,
         "revision": entry.revision,
         "checks": len(timeline.steps),

@@ -28,14 +28,29 @@ class Summary:
     findings: list[Finding]
     times: LayerTimes | None
 
+    @property
+    def log_dir(self) -> str:
+        return posixpath.dirname(self.run)
+
+    @property
+    def layers(self) -> set[str]:
+        """Every layer that has a statistic, a finding or a time."""
+        times = self.times
+        timed = (*times.forward, *times.backward, *times.merged) if times else ()
+        return {*self.table.layers, *timed, *(x.layer for x in self.findings if x.layer)}
+
 
 class SummaryCatalog:
-    """It has its own lock, so that no timeline waits for a long file of histograms."""
+    """It has its own lock, so that no timeline waits for a long file of histograms.
+
+    Attributes:
+        entries: Every run by name, as of the last refresh.
+    """
 
     def __init__(self, readers: Iterable[SummaryReader]) -> None:
         self._readers = list(readers)
         self._lock = threading.Lock()
-        self._summaries: dict[str, Summary] = {}
+        self.entries: dict[str, Summary] = {}
         self._known: dict[tuple[SummaryRun, int], Summary] = {}
 
     @property
@@ -50,11 +65,11 @@ class SummaryCatalog:
             runs = (run for reader in self._readers for run in reader.runs)
             keys = ((run, run.version) for run in runs if run.logged or run.findings)
             self._known = {key: self._known.get(key) or _frozen(key[0]) for key in keys}
-            self._summaries = {url_name(each.run): each for each in self._known.values()}
-            return self._summaries, [x for reader in self._readers for x in reader.problems]
+            self.entries = {url_name(each.run): each for each in self._known.values()}
+            return self.entries, [x for reader in self._readers for x in reader.problems]
 
     def find(self, name: str) -> Summary:
-        summary = self._summaries.get(name) or self.refresh()[0].get(name)
+        summary = self.entries.get(name) or self.refresh()[0].get(name)
         if summary is None:
             raise UsageError(f"There are no summaries {name!r}.")
         return summary
@@ -65,13 +80,17 @@ def url_name(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
+def log_dir_of(timeline: Timeline) -> str:
+    """The folder that holds its `diff` folder, below TensorBoard's log directory."""
+    return posixpath.dirname(posixpath.dirname(timeline.run))
+
+
 def summary_beside(timeline: Timeline, summaries: Iterable[Summary]) -> Summary | None:
     """The summaries of the same training: in the same log directory, and written meanwhile.
 
     The folders' numbers don't tell, since either callback may have been left out of a run.
     """
-    log_dir = posixpath.dirname(posixpath.dirname(timeline.run))
-    near = [each for each in summaries if posixpath.dirname(each.run) == log_dir]
+    near = [each for each in summaries if each.log_dir == log_dir_of(timeline)]
     if not near or (span := wall_times(timeline)) is None:
         return None
     meanwhile = (x for x in near if x.wall_times[0] <= span[1] and span[0] <= x.wall_times[1])

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 from collections.abc import Callable
+from itertools import compress
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from kerasdebug.arrays import Array
 from kerasdebug.events.format import VERDICTS
 from kerasdebug.events.layer_series import MEASURES, Table
 from kerasdebug.events.times import LayerTimes
+from kerasdebug.stats.health.rules import NAN_KINDS
 from tensorboard_plugin_kerasdebug.catalog import Catalog
 from tensorboard_plugin_kerasdebug.queries import Fields, Query, choice_of, number_of
 from tensorboard_plugin_kerasdebug.routes import NO_VERDICT, end_of
@@ -26,7 +28,11 @@ def summaries(catalog: Catalog, query: Query) -> Fields:
         for name, entry in (catalog.refresh()[0] if found else {}).items()
     }
     runs = [
-        {**_outline(name, each), "timelines": [x for x in partners if partners[x] is each]}
+        {
+            **_outline(name, each),
+            "experiment": catalog.experiment(each.log_dir),
+            "timelines": [x for x in partners if partners[x] is each],
+        }
         for name, each in found.items()
     ]
     return {"summaries": runs, "problems": problems}
@@ -100,6 +106,7 @@ def _outline(name: str, summary: Summary) -> Fields:
     return {
         "name": name,
         "revision": summary.revision,
+        "written": summary.wall_times,
         "logged": summary.logged,
         "checks": len(table.first_steps),
         "first": summary.steps[0],
@@ -109,7 +116,10 @@ def _outline(name: str, summary: Summary) -> Fields:
         "nesting": max((layer.count("/") for layer in table.layers), default=0),
         "longest_name": max(map(len, table.layers), default=0),
         "measures": _logged_measures(table),
-        "findings": [dataclasses.asdict(finding) for finding in summary.findings],
+        "nonfinite_layers": [*compress(table.layers, np.isinf(table.highs).any(axis=(0, 1)))],
+        "findings": [
+            {**dataclasses.asdict(x), "is_nan": x.kind in NAN_KINDS} for x in summary.findings
+        ],
         "times": summary.times and _times(summary.times),
     }
 
@@ -127,10 +137,12 @@ def _times(times: LayerTimes) -> Fields:
 
 
 def _end(summary: Summary) -> int:
+    """Where the step axis ends. A finding may come after the last logged step."""
     table = summary.table
+    last = max([summary.steps[1], *(finding.step for finding in summary.findings)])
     if not table.first_steps:
-        return summary.steps[1] + 1
-    return max(end_of(np.array(table.first_steps)), table.last_steps[-1] + 1)
+        return last + 1
+    return max(end_of(np.array(table.first_steps)), last + 1)
 
 
 def _usual_size(sizes: Array) -> tuple[int, int]:

@@ -100,9 +100,7 @@ def test_zooming_and_panning_move_the_cells_and_the_output_error_together(visit,
     def assert_fault_spans(left, right):
         assert fault_box(tab)[:2] == pytest.approx((left, right), abs=0.012)
         mark = tab.frame.locator(".output .fault-marks").bounding_box()
-        assert mark["x"] + mark["width"] / 2 == pytest.approx(
-            point(tab, (left + right) / 2, 0)[0], abs=6
-        )
+        assert mark["x"] + mark["width"] / 2 == pytest.approx(point(tab, left, 0)[0], abs=6)
 
     assert_fault_spans(0.60, 0.61)
     drag(tab, (0.5, 0.1), (0.7, 0.1))
@@ -239,23 +237,11 @@ def test_a_layer_shows_its_history_pictures_channels_and_worst_elements(visit, l
     expect(tab.frame.locator("#worst tbody td").first).to_have_text("[2, 4, 1, 2]")
 
 
-def test_runs_are_picked_and_stand_one_above_the_other(visit, logs):
+def test_a_link_to_a_timelines_full_name_opens_it(visit, logs):
     write_log(logs, {0: report({"dense": "wrong"}, target=Side("xla"))})
     write_log(logs, dict.fromkeys([0, 500], report(target=Side("xla"))))
-    write_log(logs, overflow_from_step_340())
     tab = visit()
-    faulty, titles = "diff/jax+gpu-1+xla+mixed_float16", tab.frame.locator(".run-title")
-    expect(tab.frame.locator("#answer")).to_have_text(ANSWER)
-    expect(tab.frame.locator("#runs .name")).to_have_text([faulty, "diff/xla", "diff/xla.2"])
-    expect(titles).to_have_text([f"✕{faulty}", "✓diff/xla.2"])
-    assert fault_box(tab)[:2] == pytest.approx((0.34, 0.5), abs=0.01)
-
-    tab.page.mouse.click(*point(tab, 0.75, 0.3, place=1))
-    expect(tab.frame.locator("#answer")).to_contain_text("agrees")
-    expect_choice(tab, "relu", 500)
-    tab.frame.get_by_label(f"Draw {faulty}").uncheck()
     tab.frame.get_by_title("diff/xla", exact=True).click()
-    expect(titles).to_have_text(["✕diff/xla", "✓diff/xla.2"])
     expect(tab.page).to_have_url(re.compile("run=diff%2Fxla$"))
     restored = visit("", url=tab.page.url)
     expect(restored.frame.locator("#answer")).to_have_text(
@@ -340,7 +326,7 @@ def test_logdir_spec_names_the_runs(visit, tmp_path):
     with tensorboard("--logdir_spec", spec, loader="python") as server:
         tab = visit(url=server.url)
         expect(tab.frame.locator("#answer")).to_have_text(ANSWER)
-        expect(tab.frame.locator("#runs .name")).to_contain_text(["new/diff/jax", "old/diff/xla"])
+        expect(tab.frame.locator("#runs .name")).to_have_text(["new", "old"])
         tab.page.close()
 
 
@@ -372,8 +358,8 @@ def test_names_stay_text(visit, logs):
     markup = "<img src=x onerror=alert(1)>\"'&amp;#?%2F+"
     name, run = f"../../{markup}", logs / f"..{markup} 层"
     written = report({name: "wrong"}, names=[name, "$array"], target=Side(markup, markup, markup))
-    write_log(run, {0: written})
     write_log(logs, {0: report()})
+    write_log(run, {0: written})
     tab = visit()
     expect(tab.frame.locator("#answer code")).to_have_text(name)
     expect(tab.frame.locator("#runs .name").first).to_contain_text(run.name)

@@ -81,7 +81,7 @@ def test_checks_and_summaries_of_one_training_are_one_run_with_times(visit, logs
     log_step(recorder, 100)
     recorder.log.jobs.wait()
     tab = visit()
-    expect(tab.frame.locator("#runs .name")).to_have_text(["summaries", re.compile("^diff/")])
+    expect(tab.frame.locator("#runs li")).to_have_text([re.compile("^✓jax"), "✕summaries"])
     expect(tab.frame.locator("#answer")).to_contain_text("agrees")
     expect(tab.frame.locator("#findings")).to_contain_text("No findings in 2 logged steps")
     for layer, expected in (("logits", ["12.3 ms", "1.5 s"]), ("dense", ["20 µs", "–"])):

@@ -71,6 +71,13 @@ export function percent(share) {
 
 export const power = (exponent) => (exponent === 0 ? "1" : `1e${exponent}`);
 
+/** A time in seconds since 1970, as in "Jan 1, 14:02:31". */
+export function moment(time) {
+  const day = {month: "short", day: "numeric"};
+  const clock = {hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23"};
+  return new Date(1000 * time).toLocaleString("en-US", {...day, ...clock});
+}
+
 export function seconds(number) {
   if (number == null) return "–";
   const [factor, unit] =

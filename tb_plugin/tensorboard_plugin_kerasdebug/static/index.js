@@ -1,21 +1,23 @@
 // The tab's entry: it lays the page out, looks for new logs, and has the panels draw.
 
-import {address, request} from "./api.js";
+import {Resource, address, request} from "./api.js";
 import {h, show} from "./dom.js";
+import {groupRuns} from "./experiments.js";
 import * as host from "./host.js";
 import {isStatistic, metricOf} from "./metrics.js";
 import {CheckPanels} from "./panels/check.js";
 import {MapsPanel} from "./panels/maps.js";
+import {RunsPanel} from "./panels/runs.js";
 import {StatisticsPanels} from "./panels/statistics.js";
-import {choose, faultsFirst, isNamed, joinRuns, metricsOf} from "./runs.js";
+import {choose, joinRuns, metricsOf} from "./runs.js";
 import {clamp, floorIndex} from "./scales.js";
 import {followLink, schedule, state, update, watchState} from "./state.js";
 import {answerView, emptyView, healthView, problemsView} from "./views/answer.js";
 import {findingsView} from "./views/findings.js";
-import {runsView} from "./views/runs.js";
+import {nanView} from "./views/nan.js";
 
 const POLL_MS = 3000;
-const SHEETS = ["base", "answer", "maps", "tables", "layer"];
+const SHEETS = ["base", "runs", "answer", "maps", "tables", "layer"];
 const CATALOGS = ["timelines", "summaries"];
 
 const parts = {};
@@ -23,13 +25,17 @@ const handlers = {onSelect: select, onMoveStep: moveStep, onSort: (sort) => upda
 const maps = new MapsPanel(parts, handlers);
 const checks = new CheckPanels(parts, handlers);
 const statistics = new StatisticsPanels(parts, handlers);
+const picker = new RunsPanel(parts);
+const layerRuns = new Resource(schedule);
 const reloading = {};
-let runs = [];
+let experiments = [];
+let revision = 0;
 let chosen = null;
 let scheduled = false;
 
 const details = () => (isStatistic(chosen.metric) ? statistics : checks);
-const resources = () => (runs.length ? [...maps.resources, ...details().resources] : []);
+const resources = () =>
+  experiments.length ? [layerRuns, ...maps.resources, ...details().resources] : [];
 
 export async function render() {
   const sheets = SHEETS.map((name) =>
@@ -66,16 +72,17 @@ function layout() {
     "div",
     {id: "columns", hidden: true},
     h("div", {class: "column"}, timeline, download, card("table")),
-    h("div", {class: "column"}, layer),
+    h("div", {class: "column"}, card("nan-card", part("nan")), layer),
   );
   return (parts.main = h(
     "main",
     {},
+    part("runs", "nav", {"aria-label": "Experiments"}),
+    part("run-name", "p"),
     part("top", "header"),
     part("check-note"),
     part("findings", "section", {"aria-label": "Findings"}),
     part("problems"),
-    part("runs"),
     parts.body,
   ));
 }
@@ -97,7 +104,8 @@ async function reload(route) {
     for (const resource of chosen ? resources() : []) resource.retry();
     if (JSON.stringify(catalog) !== JSON.stringify(state[route])) {
       state[route] = catalog;
-      runs = joinRuns(state.timelines?.timelines ?? [], state.summaries?.summaries ?? []);
+      const runs = joinRuns(state.timelines?.timelines ?? [], state.summaries?.summaries ?? []);
+      [experiments, revision] = [groupRuns(runs), revision + 1];
     }
     update({failure: ""});
   } catch (error) {
@@ -119,11 +127,12 @@ function drawSoon() {
 function select(changes) {
   const cell = {run: chosen.run.name, step: chosen.step, layer: chosen.layer, ...changes};
   const channel = cell.layer === chosen.layer ? state.channel : null;
-  const shown = new Set([...chosen.shown.map(({name}) => name), cell.run]);
+  // After a click on another run's map, both maps stay where they are.
+  const also = cell.run === chosen.run.name ? state.also : chosen.shown.map(({name}) => name);
   const metric = cell.metric ?? chosen.metric;
   Object.assign(chosen, {step: cell.step, layer: cell.layer});
   const pinned = {phase: chosen.phase, ...cell, metric: metric === "ratio" ? null : metric};
-  update({...pinned, channel, shown, downloaded: false});
+  update({...pinned, channel, also, downloaded: false, downloadError: ""});
 }
 
 function moveStep(by) {
@@ -149,13 +158,12 @@ function selectFinding(finding) {
 function draw() {
   const loading = CATALOGS.some((route) => !state[route]);
   const problems = [state.failure, ...CATALOGS.flatMap((route) => state[route]?.problems ?? [])];
-  parts.body.hidden = !runs.length;
-  if (runs.length) {
-    chosen = choose(runs, state);
+  parts.body.hidden = !experiments.length;
+  if (experiments.length) {
+    chosen = choose(experiments, state, runsWithLayer());
     Object.assign(chosen, details().follow(chosen));
-    if (state.run !== null && !loading && !isNamed(chosen.run, state.run)) {
-      problems.push(`There is no run “${state.run}”, so this shows another.`);
-    }
+    if (!loading) problems.push(...chosen.missing);
+    picker.draw(chosen);
     drawAnswer();
     maps.draw(chosen);
     parts["download-card"].hidden = details() !== checks;
@@ -164,7 +172,8 @@ function draw() {
     problems.push(...resources().map((resource) => resource.error));
   } else {
     show(parts.top, [loading], () => emptyView(loading));
-    for (const id of ["check-note", "findings", "runs"]) show(parts[id], [], () => null);
+    for (const id of ["check-note", "findings", "runs", "run-name"])
+      show(parts[id], [], () => null);
   }
   const messages = [...new Set(problems.filter(Boolean))];
   show(parts.problems, messages, () => problemsView(messages));
@@ -172,9 +181,14 @@ function draw() {
   parts.main.setAttribute("aria-busy", String(waiting || scheduled));
 }
 
+function runsWithLayer() {
+  if (state.layer === null) return null;
+  const found = layerRuns.follow("layer_runs", {layer: state.layer, revision});
+  return found?.query.layer === state.layer ? found.runs : null;
+}
+
 function drawAnswer() {
-  const {run, shown, layer, asked} = chosen;
-  const names = new Set(shown.map(({name}) => name));
+  const {run, layer, asked} = chosen;
   const {name, revision} = run.timeline ?? run.summary;
   const onSelect = (cell) =>
     select({...cell, ...(isStatistic(chosen.metric) && {metric: "ratio"})});
@@ -185,17 +199,8 @@ function drawAnswer() {
   show(parts.findings, [run.summary, !run.timeline, current], () =>
     findingsView(run, current, {onSelect: selectFinding}),
   );
-  const following = {step: null, layer: null, phase: null, channel: null};
-  // A statistic would hide the next run's answer.
-  const metric = () => (isStatistic(state.metric) ? null : state.metric);
-  show(parts.runs, [runs, run, ...shown], () =>
-    runsView(faultsFirst(runs), run, names, {
-      onChoose: (name) =>
-        update({run: name, ...following, metric: metric(), shown: names.add(name)}),
-      onShow: (name, wanted) => {
-        names[wanted ? "add" : "delete"](name);
-        update({run: run.name, shown: names});
-      },
-    }),
-  );
+  const nan = current?.is_nan ? current : null;
+  parts["nan-card"].hidden = nan === null;
+  const width = parts.nan.clientWidth;
+  show(parts.nan, [nan, width], () => nan && nanView(nan, width));
 }

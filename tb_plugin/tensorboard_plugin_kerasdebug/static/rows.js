@@ -18,7 +18,7 @@ export function countParts(rows) {
 
 export function matcher({filter, faultsOnly}, answer) {
   const text = filter.trim().toLowerCase();
-  const faulty = new Set(answer.faults.map((fault) => fault.name));
+  const faulty = new Set([...answer.faults.map(({name}) => name), ...(answer.nonfinite ?? [])]);
   return ({name}) => name.toLowerCase().includes(text) && (!faultsOnly || faulty.has(name));
 }
 

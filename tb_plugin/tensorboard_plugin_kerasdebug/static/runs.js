@@ -1,9 +1,9 @@
 // Joins timelines and summaries into runs, and works out what the page shows of them.
 
+import {isAmong, runsNamed, runsOf} from "./experiments.js";
 import {count} from "./format.js";
 import {ERRORS, isStatistic, metricOf} from "./metrics.js";
 
-const SHOWN_AT_FIRST = 3;
 // Most health rules need a sign to last this long.
 const ENOUGH_STEPS = 100;
 
@@ -21,15 +21,18 @@ function run(timeline, summary) {
   const findings = summary?.findings ?? [];
   const byHealth = !timeline || (findings.length > 0 && timeline.answer.status !== "fault");
   const {answer} = byHealth ? summary : timeline;
-  return {name: (timeline ?? summary).name, timeline, summary, findings, answer, byHealth};
+  const {name, experiment} = timeline ?? summary;
+  const times = [timeline, summary].flatMap((track) => track?.written ?? []);
+  const [began, ended] = [Math.min(...times), Math.max(...times)];
+  return {name, experiment, began, ended, timeline, summary, findings, answer, byHealth};
 }
 
 /** The findings, in the form of a timeline's answer. */
-function healthOf({findings, first, last, logged}) {
+function healthOf({findings, first, last, logged, nonfinite_layers: nonfinite}) {
   const faults = findings
     .filter(({layer}) => layer !== null)
     .map(({layer, step}) => ({name: layer, step}));
-  const answer = {culprit: null, cause: "", faults, step: findings[0]?.step ?? last};
+  const answer = {culprit: null, cause: "", faults, nonfinite, step: findings[0]?.step ?? last};
   if (findings.length) {
     const statement = `${count(findings.length, "finding")}, from step ${answer.step}`;
     return {...answer, status: "fault", statement};
@@ -40,26 +43,6 @@ function healthOf({findings, first, last, logged}) {
   return {...answer, status: "unchecked", statement, cause};
 }
 
-export function faultsFirst(runs) {
-  const rank = ({answer}) => ["fault", "unchecked", "agrees"].indexOf(answer.status);
-  return [...runs].sort((a, b) => rank(a) - rank(b));
-}
-
-/** The newest run of each target, and of the summaries, in each log directory. */
-function newest(runs) {
-  const family = (name) => name.replace(/\.\d+$/, "");
-  const number = (name) => Number(name.match(/\.(\d+)$/)?.[1] ?? 1);
-  const isOutdated = ({name, timeline}) =>
-    timeline
-      ? timeline.superseded
-      : runs.some(
-          ({summary}) =>
-            summary && family(summary.name) === family(name) && number(summary.name) > number(name),
-        );
-  const latest = new Map(runs.filter((x) => !isOutdated(x)).map((x) => [family(x.name), x]));
-  return faultsFirst(latest.size ? latest.values() : runs);
-}
-
 /** The timeline or the summary from which a run shows a metric, if it has one. */
 export const trackOf = (run, metric) => (isStatistic(metric) ? run.summary : run.timeline);
 
@@ -68,25 +51,34 @@ export const metricsOf = ({timeline, summary}) => [
   ...(summary?.measures ?? []),
 ];
 
-export const isNamed = ({name, summary}, wanted) => name === wanted || summary?.name === wanted;
-
-export function choose(runs, state) {
-  const defaults = newest(runs).slice(0, SHOWN_AT_FIRST);
-  const run = runs.find((each) => isNamed(each, state.run)) ?? defaults[0];
-  const names = state.shown ?? new Set(defaults.map(({name}) => name));
-  const shown = faultsFirst(runs.filter((each) => each === run || names.has(each.name)));
+/**
+ * Settles what the page shows. `withLayer` names the timelines and summaries that have the layer in
+ * `state`, or is null while that is unknown. What the state names in vain is among the `missing`.
+ */
+export function choose(experiments, state, withLayer) {
+  const all = experiments.flatMap(runsOf);
+  const named = state.run === null ? all : runsNamed(experiments, state.run);
+  const candidates = named.length ? named : all;
+  const hasLayer = (run) => withLayer === null || isAmong(run, withLayer);
+  const run = candidates.find(hasLayer) ?? candidates[0];
+  const ticked = state.also.flatMap((name) => runsNamed(experiments, name).slice(0, 1));
+  const shown = [...new Set(ticked.includes(run) ? ticked : [run, ...ticked])];
   const metric = chooseMetric(run, state);
   const track = trackOf(run, metric);
   // The other view's fault is still the place to look, unless this one has its own.
   const answer = track.answer.status === "fault" ? track.answer : run.answer;
   const culprit = run.timeline?.answer.faults.find(({name}) => name === answer.culprit);
-  const hasBackward = shown.some(({timeline}) => timeline?.backward);
+  const hasBackward = Boolean(run.timeline?.backward);
   return {
-    ...{run, shown, metric, track, hasBackward},
+    ...{experiments, run, shown, ticked, metric, track, hasBackward},
     phase: hasBackward ? (state.phase ?? culprit?.phase ?? "forward") : "forward",
     source: {run: track.name, revision: track.revision},
     asked: state.step ?? answer.step,
-    layer: state.layer ?? answer.culprit ?? answer.faults[0]?.name ?? null,
+    layer: (hasLayer(run) ? state.layer : null) ?? answer.culprit ?? answer.faults[0]?.name ?? null,
+    missing: [
+      !named.length && `There is no run “${state.run}”, so this shows another.`,
+      !hasLayer(run) && `There is no such layer as “${state.layer}” in ${run.experiment}.`,
+    ],
   };
 }
 

@@ -90,7 +90,7 @@ export class CheckPanels {
     const index = state.intermediateIndex ?? "0-9";
     show(parts.download, [], () =>
       downloadView({
-        onIndex: (text) => update({intermediateIndex: text}),
+        onIndex: (text) => update({intermediateIndex: text, downloadError: ""}),
         onDownload: (format) => this.#download(format),
       }),
     );
@@ -100,27 +100,35 @@ export class CheckPanels {
     const selection =
       wanted && this.#data.selection.follow("selection", {...source, step: asked, index});
     input.setAttribute("aria-invalid", String(Boolean(selection?.error)));
-    show(parts.selection, [selection, step], () => selectionView(selection, step));
+    const error = state.downloadError;
+    show(parts.selection, [selection, step, error], () =>
+      selectionView(error ? {error} : selection, step),
+    );
   }
 
   async #download(format) {
     const {track, step} = this.#chosen;
     const query = {run: track.name, step, index: state.intermediateIndex ?? "0-9"};
-    update({downloaded: true});
-    // The notes under the button show the same answer; a bad selection must not become a file.
-    const {error} = await request(address("selection", query)).catch((error) => ({error}));
+    // A bad selection must not become a file, and a download that fails would say nothing.
+    const {error} = await ask("selection", query);
+    update({downloaded: !error, downloadError: error ?? ""});
     if (!error) h("a", {href: address("export", {...query, format}), download: true}).click();
   }
 
   async #downloadReproducer() {
     const query = {run: this.#chosen.track.name, step: this.#chosen.step};
-    const answer = await request(address("reproducer", query)).catch((error) => ({
-      error: `The download failed: ${error.message}`,
-    }));
+    const answer = await ask("reproducer", query);
     if (!answer.error)
       h("a", {href: address("export", {...query, format: "py"}), download: true}).click();
     return answer;
   }
+}
+
+/** Asks the server about a download. A failure comes as the answer's `error`. */
+function ask(route, query) {
+  return request(address(route, query)).catch(({message}) => ({
+    error: `The download failed. ${message}`,
+  }));
 }
 
 /** The layer that does the most harm, or else the one nearest its limit. */

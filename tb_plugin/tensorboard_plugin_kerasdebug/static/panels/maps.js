@@ -2,6 +2,7 @@
 
 import {Resource, address, request} from "../api.js";
 import {show} from "../dom.js";
+import {titleOf} from "../experiments.js";
 import {isWorse} from "../format.js";
 import {isStatistic} from "../metrics.js";
 import {metricsOf, trackOf} from "../runs.js";
@@ -26,8 +27,9 @@ export class MapsPanel {
   }
 
   draw(chosen) {
+    if (chosen.run.name !== this.#chosen?.run.name && state.steps === null) this.#showAllRows();
     this.#chosen = chosen;
-    const {run, shown, metric, phase, track, step, layer} = chosen;
+    const {experiments, run, shown, metric, phase, track, step, layer} = chosen;
     const parts = this.#parts;
     // Targets of one training share its summaries, which are drawn once.
     const owners = new Map(shown.map((each) => [trackOf(each, metric), each])).set(track, run);
@@ -58,7 +60,8 @@ export class MapsPanel {
     const {filter, faultsOnly, depth, toggled, dark} = state;
     const legend = this.#maps.get(track.name).grid.data;
     for (const each of tracks) {
-      const map = Object.assign(this.#maps.get(each.name), {run: owners.get(each).name});
+      const owner = owners.get(each);
+      const map = Object.assign(this.#maps.get(each.name), {run: owner.name});
       const query = {run: each.name, revision: each.revision, metric};
       const {columns} = map.view;
       const grid = isStatistic(metric)
@@ -69,6 +72,8 @@ export class MapsPanel {
         // One legend serves them all.
         scaledBy: isStatistic(metric) && legend?.metric === grid?.metric ? legend : grid,
         stacked: tracks.length > 1,
+        title: titleOf(experiments, owner),
+        nans: owner.findings.filter((finding) => finding.is_nan),
         selected: each === track ? {step, layer} : null,
       });
     }
@@ -79,16 +84,20 @@ export class MapsPanel {
   #drawControls(nesting) {
     const {run, metric, phase, hasBackward} = this.#chosen;
     const available = metricsOf(run);
-    show(this.#parts.controls, [phase, hasBackward, nesting, metric, available.join()], () =>
+    const inputs = [phase, hasBackward, nesting, metric, available.join()];
+    show(this.#parts.controls, [...inputs, state.faultsOnly, state.depth], () =>
       controlsView(
         {...state, metric, phase, hasBackward, nesting, available},
         {
-          onChange: update,
+          onChange: (changes) => this.#pin(changes),
           onZoom: (factor) => this.#maps.get(this.#chosen.track.name)?.view.zoom(factor),
           onReset: () => this.#resetZoom(),
         },
       ),
     );
+    // Building the field anew would move its caret.
+    const field = this.#parts.controls.querySelector("#filter");
+    if (field.value !== state.filter) field.value = state.filter;
   }
 
   #newMap(name) {
@@ -99,7 +108,7 @@ export class MapsPanel {
       onLayer: (layer) => onSelect({run: run(), layer}),
       onMoveStep: (by) =>
         run() === this.#chosen.run.name ? onMoveStep(by) : onSelect({run: run(), layer: null}),
-      onSteps: (steps) => update({steps}),
+      onSteps: (steps) => this.#pin({steps}),
       onReset: () => this.#resetZoom(),
       onFold: (group) => {
         const toggled = new Set(state.toggled);
@@ -130,8 +139,17 @@ export class MapsPanel {
     }
   }
 
-  #resetZoom() {
+  /** A change to the view holds on to its run, so that it never hides the fault of a newer one. */
+  #pin(changes) {
+    update({run: this.#chosen.run.name, ...changes});
+  }
+
+  #showAllRows() {
     for (const {view} of this.#maps.values()) view.showAllRows();
+  }
+
+  #resetZoom() {
+    this.#showAllRows();
     update({steps: null});
   }
 }

@@ -5,6 +5,7 @@ import {isFault, power, value} from "../format.js";
 import {clamp, linear, ticks} from "../scales.js";
 
 const MARK_PITCH = 8;
+const NAN_GAP = 16;
 
 /** A logarithmic scale over whole decades. Zero lies on its floor; infinity gets a tick above. */
 export function errorScale(series, [bottom, top], maxTicks) {
@@ -35,18 +36,29 @@ export function linearScale([low, high], pixels, label = (mark) => value(mark, 3
   return scale;
 }
 
-/** Linear for values within a decade, whose changes a logarithm would flatten, or below zero. */
-export function sizeScale(series, pixels, maxTicks) {
-  const all = series.flatMap((values) => [...values].filter((each) => !Number.isNaN(each)));
+/** A scale for statistics, where infinity stands for NaN or Inf. That gets a line of its own. */
+export function sizeScale(series, [bottom, top], maxTicks) {
+  const all = series.flatMap((values) => [...values]);
   const finite = all.filter(Number.isFinite);
-  const [least, most] = [Math.min(...finite), Math.max(...finite)];
-  if (least === 0 && most === 0 && finite.length === all.length) return linearScale([0, 1], pixels);
-  if (!(least < 0 || (finite.length === all.length && most > 0 && most < 10 * least)))
-    return errorScale(series, pixels, maxTicks);
+  if (!all.includes(Infinity)) return finiteScale(finite, [bottom, top], maxTicks);
+  const below = finiteScale(finite, [bottom, top + NAN_GAP], maxTicks);
+  const scale = (number) => (number === Infinity ? top : below(number));
+  scale.marks = [...(finite.length ? below.marks : []), [Infinity, "NaN"]];
+  return scale;
+}
+
+/** Linear for values within a decade, whose changes a logarithm would flatten, or below zero. */
+function finiteScale(values, pixels, maxTicks) {
+  const [least, most] = [Math.min(...values), Math.max(...values)];
+  if (!values.some(Boolean)) return linearScale([0, 1], pixels);
+  if (least >= 0 && most >= 10 * least) return errorScale([values], pixels, maxTicks);
   const unit = 2 * 10 ** Math.floor(Math.log10(Math.max(most, -least) / 2));
   const [low, high] = [Math.floor(Math.min(least, 0) / unit), Math.ceil(Math.max(most, 0) / unit)];
   return linearScale([low * unit, high * unit], pixels);
 }
+
+/** Leaves out what was NaN or Inf, since a line up to it would look like a climb. */
+export const finiteOnly = (values) => values.map((each) => (Number.isFinite(each) ? each : NaN));
 
 export function valueAxis(y, [left, right]) {
   return y.marks.map(([mark, label]) =>
@@ -85,7 +97,8 @@ export function line(kind, xs, values, y) {
       path += `${open ? "L" : "M"}${pixel},${y(least).toFixed(1)}V${y(most).toFixed(1)}`;
     open = most >= least;
   }
-  return svg("path", {class: `line ${kind}${xs.length === 1 ? " dot" : ""}`, d: path});
+  const isDot = !path.includes("L");
+  return svg("path", {class: `line ${kind}${isDot ? " dot" : ""}`, d: path});
 }
 
 /** A diamond on each fault. One with no error to show, such as a NaN, stands at the top. */

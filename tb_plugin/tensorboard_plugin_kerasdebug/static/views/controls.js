@@ -46,7 +46,6 @@ export function controlsView(state, {onChange, onZoom, onReset}) {
       type: "search",
       placeholder: "Filter",
       "aria-label": "Filter layers by name",
-      value: state.filter,
       oninput: ({target}) => onChange({filter: target.value}),
     }),
     h(

@@ -18,7 +18,8 @@ const TITLES = {
 };
 
 /** Other kinds read well as they are, also those of a later release. */
-const title = (kind) => (Object.hasOwn(TITLES, kind) ? TITLES[kind] : kind.replaceAll("_", " "));
+export const findingTitle = (kind) =>
+  Object.hasOwn(TITLES, kind) ? TITLES[kind] : kind.replaceAll("_", " ");
 
 export function findingsView({timeline, summary, findings}, current, {onSelect}) {
   if (!summary) return null;
@@ -34,7 +35,7 @@ export function findingsView({timeline, summary, findings}, current, {onSelect})
       h(
         "button",
         {id: `finding-${place}`, "aria-pressed": String(finding === current)},
-        h("b", {}, title(finding.kind)),
+        h("b", {}, findingTitle(finding.kind)),
         finding.layer !== null && h("code", {}, finding.layer),
         h("small", {}, `from step ${finding.step}`),
       ),

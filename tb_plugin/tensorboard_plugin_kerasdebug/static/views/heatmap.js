@@ -76,13 +76,13 @@ export class HeatMap {
   update(props) {
     const before = this.#props;
     this.#props = props;
-    const {track, grid, steps, selected, stacked, filter, faultsOnly, depth, toggled, dark} = props;
+    const {track, grid, nans, steps, selected, title, filter, faultsOnly, depth, toggled} = props;
     this.element.dataset.run = track.name;
     this.element.classList.toggle("chosen", selected !== null);
     show(
       this.#title,
-      [stacked, track.answer.status],
-      () => stacked && [statusIcon(track.answer.status), track.name],
+      [props.stacked, title, track.answer.status],
+      () => props.stacked && [statusIcon(track.answer.status), title],
     );
     if (!grid) return;
 
@@ -94,20 +94,21 @@ export class HeatMap {
     this.#rows = foldRows(grid.rows, shows, props);
     if (selected?.layer !== before?.selected?.layer) this.#revealRow(this.#selectedRow());
     const {x, y, width, height, rowWindow} = this.#geometry();
-    const view = [grid, ...steps, width];
+    const view = [grid, ...steps, width, ...nans];
     const rowView = [...view, ...folding, ...rowWindow, height];
 
     this.#plot.style.height = `${height}px`;
-    show(this.#canvas, [...rowView, props.scaledBy, dark, devicePixelRatio], () =>
+    show(this.#canvas, [...rowView, props.scaledBy, props.dark, devicePixelRatio], () =>
       paintCells(this.#canvas, {grid, scale: this.#scale(), rows: this.#rows, x, y, width, height}),
     );
     show(this.#labels, [...rowView, selected?.layer], () => this.#labelViews(y, height));
     show(this.#marks, [...rowView, selected?.layer, selected?.step], () => [
       this.#selectionMarks(x, y),
       isStatistic(grid.metric) && track.answer.faults.map((each) => this.#findingMark(each, x, y)),
+      nans.map(({step}) => h("div", {class: "nan-step", style: box({left: x(step)})})),
     ]);
     show(this.#outputLabel, view, () => stripLabel(grid));
-    show(this.#output, view, () => stripView(grid, x, width, this.#handlers));
+    show(this.#output, view, () => stripView(grid, nans, x, width, this.#handlers));
     show(this.#axis, view, () => svg("svg", {width, height: AXIS_HEIGHT}, stepAxis(steps, x, 0)));
   }
 
@@ -234,13 +235,16 @@ export class HeatMap {
 
   #selectionMarks(x, y) {
     const {grid, selected} = this.#props;
-    if (!this.#rows.length) return h("p", {class: "nothing"}, "No layer matches.");
+    if (!this.#rows.length) {
+      const text = this.#props.filter ? "No layer matches." : "No layer is at fault.";
+      return h("p", {class: "nothing"}, text);
+    }
     const column = selected ? floorIndex(grid.first, selected.step) : -1;
     if (column < 0 || selected.step >= grid.next[column]) return null;
     const row = this.#selectedRow();
     const {left, width, top, height} = this.#cellBox(column, row, x, y);
     return [
-      h("div", {class: "chosen-step", style: box({left: left + width / 2})}),
+      h("div", {class: "chosen-step", style: box({left: x(selected.step)})}),
       row >= 0 && h("div", {class: "chosen-cell", style: box({left, width, top, height})}),
     ];
   }

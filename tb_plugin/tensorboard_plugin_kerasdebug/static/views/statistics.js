@@ -4,7 +4,7 @@ import {h, hideTooltip, pointer, showTooltip, svg} from "../dom.js";
 import * as format from "../format.js";
 import {METRICS, STATISTICS} from "../metrics.js";
 import {floorIndex, linear} from "../scales.js";
-import {faultMarks, line, linearScale, sizeScale, stepAxis, valueAxis} from "./chart.js";
+import {faultMarks, finiteOnly, line, linearScale, sizeScale, stepAxis, valueAxis} from "./chart.js";
 import {layerHeading} from "./layer.js";
 import {NAME_COLUMN, shownOf, tableView} from "./table.js";
 import {timeColumns, timeFacts, timedLayers, timesNote} from "./times.js";
@@ -19,6 +19,12 @@ function range(metric, ends = NOT_LOGGED) {
 
 const when = ({step, last}) => (step === last ? `step ${step}` : `steps ${step} to ${last}`);
 
+function notLogged(column) {
+  const asked = column.query.step;
+  if (asked >= column.step && asked <= column.last) return null;
+  return h("p", {class: "note"}, `Step ${asked} was not logged, so these are from ${when(column)}.`);
+}
+
 export function statisticsTable(column, options, handlers) {
   const logged = new Set(column.layers.map(({name}) => name));
   const others = timedLayers(options.times).filter((name) => !logged.has(name));
@@ -26,7 +32,7 @@ export function statisticsTable(column, options, handlers) {
   const statistic = (metric) => ({
     title: METRICS[metric].title,
     help: METRICS[metric].help,
-    kind: column.step === column.last ? "statistic" : "statistic range",
+    kind: "statistic",
     rank: (layer) => layer[metric]?.[1],
     cell: ({[metric]: ends}) =>
       h("span", {class: ends?.[1] === Infinity && "badge fault"}, range(metric, ends)),
@@ -39,6 +45,7 @@ export function statisticsTable(column, options, handlers) {
       h("h2", {}, `Layers at ${when(column)}`),
       h("small", {}, shownOf(layers.filter(options.matches).length, layers.length)),
     ),
+    notLogged(column),
     timesNote(options.times),
     layers.length > 0 && tableView(columns, layers, options, handlers),
   ];
@@ -53,11 +60,9 @@ export function statisticsHeader(column, name, times, handlers) {
       h("dt", {}, METRICS[metric].title),
       h("dd", {}, range(metric, layer[metric])),
     );
-  const asked = column.query.step;
   return [
     layerHeading(name, null, when(column), "logged step", handlers),
-    (asked < column.step || asked > column.last) &&
-      h("p", {class: "facts"}, `Step ${asked} was not logged, so these are from ${when(column)}.`),
+    notLogged(column),
     layer
       ? h("dl", {class: "tests"}, STATISTICS.map(tile))
       : h("p", {class: "facts"}, "No statistics were logged for this layer."),
@@ -106,8 +111,8 @@ function chart(metric, {steps, [metric]: [lows, highs]}, step, width, {onSelect}
     valueAxis(y, [left, right]),
     stepAxis(extent, x, bottom),
     svg("line", {class: "rule", x1: x(step), x2: x(step), y1: 0, y2: bottom}),
-    line("own", xs, lows, y),
-    line("own", xs, highs, y),
+    line("own", xs, finiteOnly(lows), y),
+    line("own", xs, finiteOnly(highs), y),
     faultMarks(xs, highs, verdicts, y),
   );
 }

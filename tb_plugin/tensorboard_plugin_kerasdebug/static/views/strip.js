@@ -4,7 +4,7 @@ import {hideTooltip, pointer, showTooltip, svg} from "../dom.js";
 import * as format from "../format.js";
 import {isStatistic} from "../metrics.js";
 import {clamp, floorIndex} from "../scales.js";
-import {errorScale, faultMarks, line, sizeScale, valueAxis} from "./chart.js";
+import {errorScale, faultMarks, finiteOnly, line, sizeScale, valueAxis} from "./chart.js";
 
 const HEIGHT = 68;
 // How far from the pointer a thin fault is still picked, in pixels.
@@ -26,12 +26,13 @@ export function stepsLine({first, last, checks, metric}, column) {
   ];
 }
 
-export function stripView(grid, x, width, {onSelect}) {
+/** `nans` are the run's findings of a NaN. */
+export function stripView(grid, nans, x, width, {onSelect}) {
   if (hasNoLoss(grid)) return null;
   const {error, verdict} = grid.output;
   const isLoss = isStatistic(grid.metric);
   const y = (isLoss ? sizeScale : errorScale)([error], [HEIGHT - 14, 6], 3);
-  const xs = grid.first.map((first, column) => clamp(x((first + grid.next[column]) / 2), 0, width));
+  const xs = grid.first.map((first) => clamp(x(first), 0, width));
   // Statistics come for the whole run, whatever the zoom.
   const isSeen = (column) => x(grid.next[column]) > 0 && x(grid.first[column]) <= width;
   const seen = error.map((value, column) => (isSeen(column) ? value : NaN));
@@ -65,7 +66,17 @@ export function stripView(grid, x, width, {onSelect}) {
       ...(xs.length && {onpointermove, onclick}),
     },
     valueAxis(y, [0, width]),
-    line("own", xs, seen, y),
+    line("own", xs, isLoss ? finiteOnly(seen) : seen, y),
     faultMarks(xs, error, verdicts, y),
+    nans.map(({step}) => nanMark(step, x(step), width)),
   );
+}
+
+function nanMark(step, left, width) {
+  if (left < 0 || left > width) return null;
+  const side = left > width / 2 ? {x: left - 5, "text-anchor": "end"} : {x: left + 5};
+  return [
+    svg("line", {class: "nan-rule", x1: left, x2: left, y1: 0, y2: HEIGHT}),
+    svg("text", {class: "nan-label", y: HEIGHT - 3, ...side}, `NaN from step ${step}`),
+  ];
 }

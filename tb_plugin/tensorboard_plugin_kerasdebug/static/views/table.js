@@ -14,7 +14,7 @@ export function meter(share, kind) {
 
 export const NAME_COLUMN = {
   title: "Layer",
-  kind: "text",
+  kind: "text names",
   cell: ({name}, place) =>
     h("button", {id: `row-${place}`, class: "name", title: name}, h("bdi", {}, name)),
 };

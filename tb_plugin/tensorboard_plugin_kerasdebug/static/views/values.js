@@ -55,8 +55,11 @@ function scope({example, picture, is_batch: isBatch}) {
 
 function channelPicker({channel, channels}, {onChannel}) {
   const all = channel === "all";
-  const onchange = ({target}) =>
-    onChannel(target.value === "" ? "all" : clamp(Math.round(target.value), 0, channels - 1));
+  const onchange = ({target}) => {
+    if (target.value === "") return onChannel("all");
+    target.value = clamp(Math.round(target.value), 0, channels - 1);
+    onChannel(Number(target.value));
+  };
   return h(
     "div",
     {class: "aside picker"},
