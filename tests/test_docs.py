@@ -10,6 +10,7 @@ from tests.support import HIDES_BATCHES
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PREAMBLE, *SYMPTOMS = (ROOT / "docs/symptoms.md").read_text("utf-8").split("\n## ")
+SYMPTOMS = [section for section in SYMPTOMS if "```python" in section]
 
 
 def blocks(text, language):
