@@ -14,6 +14,9 @@ HUB_MODELS ?= $(addprefix hub/,DistilBert GPT2 Llama Gemma T5 Whisper ViT ResNet
 .PHONY: demo test test-quick test-thorough test-gpu test-oldest pytest lint browser clean
 .PHONY: benchmarks benchmark-hub benchmark-cure
 
+# Without these, TensorFlow's start-up messages look like errors.
+demo: export TF_CPP_MIN_LOG_LEVEL = 3
+demo: export TF_ENABLE_ONEDNN_OPTS = 0
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py --log-dir logs/demo
 	@echo "Opening http://127.0.0.1:$(PORT)/#kerasdebug (Ctrl-C ends it)"

@@ -71,7 +71,11 @@ def test_from_the_wheel_a_browser_finds_the_demos_culprit(tmp_path, monkeypatch)
 
     monkeypatch.setenv("PYTHONPATH", str(site))
     logs = tensorboard("--logdir", tmp_path / "logs", with_tensorflow=True)
-    with logs as server, chromium() as browser, open_tab(browser, server.url) as tab:
+    with (
+        logs as server,
+        chromium() as browser,
+        open_tab(browser, f"{server.url}#kerasdebug") as tab,
+    ):
         expect(tab.frame.locator("#answer")).to_contain_text(answer)
         tab.settle()
         assert tab.errors == []

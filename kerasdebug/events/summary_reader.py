@@ -45,6 +45,7 @@ class SummaryRun:
         self.logged = 0
         self.first_step: int | None = None
         self.last_step: int | None = None
+        self._counted_step: int | None = None
         self.wall_times = 0.0, 0.0
         self.times: times.LayerTimes | None = None
         self._files: dict[str, _File] = {}
@@ -110,7 +111,9 @@ class SummaryRun:
                 # It was printed, even if the monitor takes this fit for part of an earlier one.
                 self._earlier.setdefault((item.kind, item.layer), item)
             elif self._open is None:
-                self._open, self.logged = snapshot, self.logged + 1
+                # A step's images come before its fit's start, which closes the snapshot.
+                self.logged += event.step != self._counted_step
+                self._open, self._counted_step = snapshot, event.step
                 self.last_step = max(event.step, self.last_step or 0)
                 self.first_step = event.step if self.first_step is None else self.first_step
 

@@ -51,6 +51,16 @@ def test_a_nan_in_the_data_is_told_once_with_its_example(tmp_path, capsys):
     assert capsys.readouterr().out.count(f"kerasdebug: step 7: {finding.message}") == 1
 
 
+@every_backend
+def test_the_losses_of_the_batches_before_a_nan_are_stored_with_it(tmp_path):
+    model, x = stack(dense("a")), spoilt(X, np.nan, step=7)
+    errors = (to_numpy(model(x[: 7 * BATCH])) - VALUES[: 7 * BATCH]) ** 2
+    finding = only_finding(Run(model, keras.optimizers.SGD(0.0), "mse", x=x), tmp_path)
+    steps, losses = zip(*finding.losses, strict=True)
+    assert steps == tuple(range(7))
+    np.testing.assert_allclose(losses, errors.reshape(7, -1).mean(axis=1), rtol=1e-4)
+
+
 @pytest.mark.skipif(
     "raise_error" not in inspect.signature(keras.callbacks.TerminateOnNaN).parameters,
     reason="needs a newer Keras",

@@ -185,6 +185,7 @@ def test_checks_that_compared_nothing_do_not_count(visit, logs):
     tab = visit()
     expect(tab.frame.locator("#answer")).to_contain_text("over 3 of 11 checks")
     expect(tab.frame.locator("#cause")).to_contain_text("not be compared in 8 other checks")
+    expect(tab.frame.locator("#top .status")).to_have_text("?")
 
 
 def test_names_and_badges_stay_whole_in_a_narrow_window(visit, three):

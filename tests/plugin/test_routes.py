@@ -5,14 +5,16 @@ import json
 from urllib.parse import urlencode, urlsplit
 
 import fsspec
+import numpy as np
 import pytest
 
 from kerasdebug.diff.records import Side
 from kerasdebug.events import times
+from kerasdebug.summaries.recorder import Recorder
 from tensorboard_plugin_kerasdebug import routes
 from tensorboard_plugin_kerasdebug.catalog import Catalog
 from tests.events.synthetic import NAMES, STEP_NAMES, report, with_step, write_log
-from tests.plugin.summary_logs import DEAD, write_summaries
+from tests.plugin.summary_logs import DEAD, log_step, write_summaries
 
 XLA = Side("xla")
 
@@ -100,6 +102,15 @@ def test_a_remote_directorys_summaries_are_followed(tmp_path):
     catalog = Catalog(f"memory://{tmp_path.name}")
     catalog.refresh()
     assert catalog.summaries.find("summaries").findings[0].kind == "dead_units"
+
+
+def test_neither_images_nor_a_trace_count_as_a_logged_step(tmp_path):
+    recorder = Recorder(tmp_path, 0.9)
+    recorder.images("images", np.zeros((1, 4, 4, 3)), 0)
+    log_step(recorder, 0)
+    recorder.log.add(8, lambda: [times.encode(times.LayerTimes(5, 8, {"dense": 1.0}))])
+    recorder.log.jobs.wait()
+    assert Catalog(str(tmp_path)).summaries.find("summaries").logged == 1
 
 
 def test_times_of_a_later_format_are_reported_and_the_rest_is_read(tmp_path, monkeypatch):

@@ -11,10 +11,18 @@ const ENOUGH_STEPS = 100;
 export function joinRuns(timelines, summaries) {
   const judged = summaries.map((summary) => ({...summary, answer: healthOf(summary)}));
   const checked = timelines.map((timeline) =>
-    run(timeline, judged.find((summary) => summary.timelines.includes(timeline.name)) ?? null),
+    run(
+      {...timeline, answer: cautious(timeline.answer)},
+      judged.find((summary) => summary.timelines.includes(timeline.name)) ?? null,
+    ),
   );
   const alone = judged.filter((summary) => !checked.some((each) => each.summary === summary));
   return [...checked, ...alone.map((summary) => run(null, summary))];
+}
+
+/** An agreement has a cause only if some checks compared nothing, and then it is not green. */
+function cautious(answer) {
+  return answer.status === "agrees" && answer.cause ? {...answer, status: "unchecked"} : answer;
 }
 
 function run(timeline, summary) {

@@ -139,9 +139,8 @@ export class HeatMap {
 
   #geometry() {
     const count = Math.max(this.#rows.length, 1);
-    const room = this.#props.stacked
-      ? Math.max(innerHeight * 0.28, 180)
-      : Math.max(innerHeight - 420, 280);
+    const below = innerHeight - scrollY - this.#plot.getBoundingClientRect().top - AXIS_HEIGHT;
+    const room = this.#props.stacked ? Math.max(innerHeight * 0.28, 180) : Math.max(below, 260);
     const height = Math.round(
       Math.min(count * (this.#props.stacked ? STACKED_ROW_HEIGHT : ROW_HEIGHT), room),
     );
