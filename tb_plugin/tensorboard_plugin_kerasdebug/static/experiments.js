@@ -40,9 +40,9 @@ function belongsTo(runs, run) {
   // Devices are checked one after the other, so their first checks don't overlap.
   const isOneCheck = ({timeline}) => timeline?.checks === 1;
   const isWith = (other) => run.began <= other.ended || (isOneCheck(run) && isOneCheck(other));
+  const isRepeated = (a) => tracks(run).some((b) => a !== b && family(a.name) === family(b.name));
   const replaces = (other) =>
-    isSuperseded(other) !== isSuperseded(run) ||
-    tracks(other).some((a) => tracks(run).some((b) => a !== b && family(a.name) === family(b.name)));
+    isSuperseded(other) !== isSuperseded(run) || tracks(other).some(isRepeated);
   return runs.some(isWith) && !runs.some(replaces);
 }
 

@@ -11,10 +11,10 @@ const LISTED = 4;
 
 export function nanView(finding, width) {
   const {kind, layer, step, evidence, losses} = finding;
-  const where = layer === null ? "No layer is to blame" : ["In ", h("code", {}, layer)];
+  const nowhere = kind === "nan" ? "Its place is unknown" : "No layer is to blame";
   return [
     h("h2", {}, `${findingTitle(kind)}, at step ${step}`),
-    h("p", {class: "facts"}, kind === "nan" && layer === null ? "Its place is unknown" : where, "."),
+    h("p", {class: "facts"}, layer === null ? nowhere : ["In ", h("code", {}, layer)], "."),
     h("p", {class: "cause"}, evidence),
     losses.length > 0 && [
       h("h3", {}, "The batches' losses up to then"),

@@ -65,7 +65,8 @@ export function runsView({experiments, run: chosen, ticked}, {onChoose, onTick})
       h("ul", {}, runs.map(target)),
     );
   return [
-    experiments.length > 1 && h("ul", {id: "experiments", "data-keep": true}, experiments.map(card)),
+    experiments.length > 1 &&
+      h("ul", {id: "experiments", "data-keep": true}, experiments.map(card)),
     runs.length > 1 && h("div", {id: "trainings", "data-keep": true}, trainings.map(training)),
   ];
 }
@@ -79,6 +80,7 @@ export function runNameView({experiments, run}, {onChoose}) {
     h("b", {}, run.experiment),
     titleOf(experiments, run).slice(run.experiment.length),
     run.began > 0 && ` · began ${moment(run.began)}`,
-    !isNewest && [" · ", h("button", {id: "to-newest", class: "link", onclick}, "Show the newest")],
+    !isNewest && " · ",
+    !isNewest && h("button", {id: "to-newest", class: "link", onclick}, "Show the newest"),
   ];
 }

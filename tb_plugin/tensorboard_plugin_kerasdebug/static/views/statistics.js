@@ -4,7 +4,15 @@ import {h, hideTooltip, pointer, showTooltip, svg} from "../dom.js";
 import * as format from "../format.js";
 import {METRICS, STATISTICS} from "../metrics.js";
 import {floorIndex, linear} from "../scales.js";
-import {faultMarks, finiteOnly, line, linearScale, sizeScale, stepAxis, valueAxis} from "./chart.js";
+import {
+  faultMarks,
+  finiteOnly,
+  line,
+  linearScale,
+  sizeScale,
+  stepAxis,
+  valueAxis,
+} from "./chart.js";
 import {layerHeading} from "./layer.js";
 import {NAME_COLUMN, shownOf, tableView} from "./table.js";
 import {timeColumns, timeFacts, timedLayers, timesNote} from "./times.js";
@@ -22,7 +30,8 @@ const when = ({step, last}) => (step === last ? `step ${step}` : `steps ${step} 
 function notLogged(column) {
   const asked = column.query.step;
   if (asked >= column.step && asked <= column.last) return null;
-  return h("p", {class: "note"}, `Step ${asked} was not logged, so these are from ${when(column)}.`);
+  const text = `Step ${asked} was not logged, so these are from ${when(column)}.`;
+  return h("p", {class: "note"}, text);
 }
 
 export function statisticsTable(column, options, handlers) {
