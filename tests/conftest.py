@@ -1,5 +1,6 @@
 """Settings that must be made before a backend is imported, and the seeds of every test."""
 
+import gc
 import os
 import random
 import tempfile
@@ -21,6 +22,13 @@ if os.environ["KERAS_BACKEND"] == "jax" and not version("jax").startswith("0.4."
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
 if stand_ins.IS_ON:
     stand_ins.install()
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise walk all that the backends have imported."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
