@@ -218,7 +218,8 @@ class SummaryCallback(WatchingCallback):
 
     def _report_nan(self, finding: Finding, step: int) -> None:
         """Keep the last losses with it, since most NaNs begin far from a logged step."""
-        self._store_and_print(replace(finding, losses=tuple(self._last_losses)), step)
+        before = tuple(pair for pair in self._last_losses if pair[0] < finding.step)
+        self._store_and_print(replace(finding, losses=before), step)
 
     def _store_and_print(self, finding: Finding, step: int) -> None:
         finding = with_earlier_mismatch(finding, self._recorder.findings)

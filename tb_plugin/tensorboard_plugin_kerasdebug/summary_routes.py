@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 from collections.abc import Callable
-from itertools import compress
 
 import numpy as np
 
@@ -103,6 +102,7 @@ DATA_ROUTES: tuple[Callable[[Catalog, Query], Fields], ...] = (
 
 def _outline(name: str, summary: Summary) -> Fields:
     table = summary.table
+    is_nonfinite = np.isinf(table.highs).any(axis=(0, 1))
     return {
         "name": name,
         "revision": summary.revision,
@@ -116,7 +116,7 @@ def _outline(name: str, summary: Summary) -> Fields:
         "nesting": max((layer.count("/") for layer in table.layers), default=0),
         "longest_name": max(map(len, table.layers), default=0),
         "measures": _logged_measures(table),
-        "nonfinite_layers": [*compress(table.layers, np.isinf(table.highs).any(axis=(0, 1)))],
+        "nonfinite_layers": [table.layers[place] for place in np.flatnonzero(is_nonfinite)],
         "findings": [
             {**dataclasses.asdict(x), "is_nan": x.kind in NAN_KINDS} for x in summary.findings
         ],

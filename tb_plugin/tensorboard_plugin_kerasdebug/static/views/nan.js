@@ -17,7 +17,7 @@ export function nanView(finding, width) {
     h("p", {class: "facts"}, layer === null ? nowhere : ["In ", h("code", {}, layer)], "."),
     h("p", {class: "cause"}, evidence),
     losses.length > 0 && [
-      h("h3", {}, "The batches' losses up to then"),
+      h("h3", {}, "The batches' losses before it"),
       lossChart(finding, width),
       h("dl", {class: "tests"}, losses.slice(-LISTED).map(lossTile)),
     ],
@@ -31,7 +31,7 @@ function lossTile([step, loss]) {
 function lossChart({step, losses}, width) {
   const [steps, values] = [0, 1].map((place) => losses.map((pair) => pair[place]));
   const [left, right, bottom] = [40, width - 8, HEIGHT - 22];
-  const extent = [Math.min(steps[0], step - 1), Math.max(steps.at(-1), step)];
+  const extent = [steps[0], step];
   const x = linear(extent, [left + 4, right]);
   const y = sizeScale([values], [bottom, 6], 4);
   return svg(
