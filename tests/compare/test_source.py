@@ -293,13 +293,15 @@ def test_a_stock_layer_gives_its_call_in_keras():
 
 class Cell(layers.SimpleRNNCell):
     def call(self, x, states, training=False):
-        return super().call(ops.square(x * 300) / 9e4, states)
+        return super().call(ops.square(x * 300) / 9e4, states)  # cell
 
 
 @pytest.mark.every_backend
-def test_a_recurrent_layer_gives_the_call_of_its_cell():
+def test_a_recurrent_layer_points_into_its_cell():
+    """Only torch runs the time steps in a Python loop, in which each statement can be seen."""
     found = fault_of(layers.RNN(Cell(3)), x=normal(4, 3, 8))
-    assert found.source == f"test_source.py:{inspect.getsourcelines(Cell.call)[1]}"
+    call = f"test_source.py:{inspect.getsourcelines(Cell.call)[1]}"
+    assert found.source == (line("cell") if BACKEND == "torch" else call)
 
 
 class Remembers(layers.Layer):

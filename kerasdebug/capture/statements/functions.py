@@ -39,17 +39,20 @@ def function_of(part: Any) -> Any:
     if inspect.isroutine(part) or hasattr(part, "python_function"):
         plain = getattr(part, "python_function", part)  # A pass inlines a tf.function.
         return getattr(plain, "__func__", plain)
-    kind, held = type(part), getattr(part, "__dict__", {})
-    if isinstance(part, Blueprint):
-        kind, held = part.kind, part.attributes
+    kind = part.kind if isinstance(part, Blueprint) else type(part)
     name = next((x for base, x in _METHODS.items() if issubclass(kind, base)), "__call__")
     method = inspect.getattr_static(kind, name, None)
     method = getattr(method, "python_function", method)
     if is_users(method):
         return method
     names = ("activation",) if isinstance(part, keras.layers.Activation) else _WRAPPED
-    inner = next((held[x] for x in names if x in held), None)
+    inner = next((held for x in names if (held := _attribute(part, x)) is not None), None)
     return method if inner is None else function_of(inner)
+
+
+def _attribute(part: Any, name: str) -> Any:
+    """Not from `vars(part)`: torch keeps a layer's sublayers elsewhere."""
+    return part.attributes.get(name) if isinstance(part, Blueprint) else getattr(part, name, None)
 
 
 def users_functions(operation: Any) -> list[FunctionType]:
