@@ -25,6 +25,10 @@ demo: $(VENV)/.demo
 
 test: lint pytest
 
+# Tests run side by side, so a pool of threads in each would only spin against the others. They also
+# start hundreds of processes, each of which would compile the package again without cached bytecode.
+pytest: export OMP_NUM_THREADS = 1
+pytest: export PYTHONDONTWRITEBYTECODE =
 pytest: $(VENV)/.test browser
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not thorough"
 	KERAS_BACKEND=jax $(PYTEST) -m "every_backend and not thorough"
@@ -59,7 +63,8 @@ lint: $(VENV)/.test
 # An installed Chromium, else the system's package, else Playwright's own download.
 browser: $(VENV)/.test
 	@test -n "$$CHROMIUM" || command -v chromium >/dev/null \
-		|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -y -qq chromium; } \
+		|| { test "$$(id -u)" = 0 && apt-get update -qq \
+			&& apt-get install -y -qq --no-install-recommends chromium fonts-liberation; } \
 		|| $(BIN)/playwright install chromium
 
 benchmarks: $(VENV)/.test browser
