@@ -19,6 +19,7 @@ TRACED = {"tensorflow": "graph", "jax": "xla", "torch": "eager"}[BACKEND]
 _KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 # Older Keras fetches TensorFlow's batches inside its graph, and a tiny model can't pay to see them.
 HIDES_BATCHES = BACKEND == "tensorflow" and _KERAS < (3, 16)
+IS_OLDEST_KERAS = _KERAS == (3, 10)
 
 
 def only_on(*backends):

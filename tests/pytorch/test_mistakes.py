@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 import kerasdebug as kd
 from benchmarks.porting_others import CASES, CORRECT
@@ -10,6 +11,10 @@ from tests.pytorch.ports import convnet, encoder, tagger
 from tests.support import names, row
 
 everywhere = pytest.mark.every_backend
+# Older torch shows nothing of what happens inside its attention.
+SEES_PROJECTIONS = hasattr(torch.overrides, "redispatch_function")
+PROJECTIONS = ["attention/query", "attention/key", "attention/value"]
+needs_projections = pytest.mark.skipif(not SEES_PROJECTIONS, reason="needs a newer torch")
 
 
 def case(port, mistake, layers, cause, marks=()):
@@ -36,7 +41,7 @@ PLANTED = [
     case(encoder, "causal", "attention", "with use_causal_mask=True"),
     case(encoder, "gelu", "up", "with activation='gelu'"),
     case(encoder, "positions", "positions", "not loaded .* table = positions.weight"),
-    case(encoder, "swapped", "attention", "query and key do each other's work"),
+    case(encoder, "swapped", "attention", "query and key do each other's work", needs_projections),
     case(encoder, "query", "attention/query", r"transposed.*in_proj_weight.chunk\(3, 0\)\[0\].T"),
     case(tagger, "one bias", "both1/backward_lstm", "bias_ih_l1_reverse . lstm.bias_hh_l1_reverse"),
     case(tagger, "gates", "gru", "another order of gates"),
@@ -48,7 +53,7 @@ PLANTED = [
     ("port", "padding_and_flattening"),
     [
         pytest.param(convnet, ["pad1", "pad2", "flatten"], marks=everywhere),
-        (encoder, []),
+        (encoder, [] if SEES_PROJECTIONS else PROJECTIONS),
         (tagger, []),
     ],
 )

@@ -7,7 +7,7 @@ import keras
 import pytest
 
 from tests.recording import support
-from tests.support import only_on
+from tests.support import IS_OLDEST_KERAS, only_on
 
 pytestmark = [pytest.mark.slow, only_on("tensorflow")]
 
@@ -38,13 +38,15 @@ def test_healthy_models_agree_across_backends(mine, tmp_path, backend):
     there, here = both_ways(mine, tmp_path, backend=backend)
     for found, (was, now) in ((there, ("tensorflow", backend)), (here, (backend, "tensorflow"))):
         assert_whole_steps_agree(found)
-        assert found["turning"]["ok"]
+        # In the oldest Keras, TensorFlow's rot90 really is wrong.
+        assert found["turning"]["faults"] == (["turn"] if IS_OLDEST_KERAS else [])
+        assert found["turning"]["ok"] != IS_OLDEST_KERAS
         difference = found["convnet"]["differences"][0]
         assert difference.startswith(f"backend was {was} ")
         assert f"and is {now} " in difference
 
 
-@pytest.mark.skipif(keras.__version__.startswith("3.10."), reason="this is the oldest Keras")
+@pytest.mark.skipif(IS_OLDEST_KERAS, reason="this is the oldest Keras")
 def test_across_versions_only_the_old_rot90_is_named(mine, tmp_path):
     there, here = both_ways(mine, tmp_path, keras_folder=OLDEST_KERAS)
     for found in (there, here):

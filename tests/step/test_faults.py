@@ -8,7 +8,7 @@ from keras import layers, ops
 import kerasdebug as kd
 from tests.step import models
 from tests.step.models import CLASSES, ELSEWHERE, PLANTED, X, Y, compiled, head
-from tests.support import BACKEND, names, normal, only_on, policy, row
+from tests.support import BACKEND, IS_OLDEST_KERAS, names, normal, only_on, policy, row
 
 pytestmark = pytest.mark.every_backend
 OTHER_BACKEND = "jax" if BACKEND == "torch" else "torch"
@@ -91,6 +91,9 @@ def test_a_metric_that_counts_masked_steps_on_one_backend_is_named_with_its_cure
 
     y = np.eye(3, dtype="float32")[ids % 3]  # Right at each real step, and wrong at the padding.
     report = kd.compare(masked(metrics=["categorical_accuracy"]), ids, target, y=y)
+    if IS_OLDEST_KERAS:  # Every backend counts the masked steps.
+        report.assert_ok()
+        return
     assert [fault.name for fault in report.faults] == ["metric:categorical_accuracy"]
     assert "leaves masked steps out of this metric and JAX counts them" in report.culprit.cause
     cured = masked(weighted_metrics=["categorical_accuracy"])

@@ -25,6 +25,8 @@ from kerasdebug.targets.runtimes.program import (
 )
 
 CALIBRATED = "litert:int8"
+# An infinite range crashes the quantizer, and one near float32's largest value aborts LiteRT 1.2.
+_LARGEST = 1e30
 
 
 def libraries() -> tuple[Any, Any]:
@@ -62,13 +64,13 @@ def convert(function: Any, batch: list[Array], word: str) -> bytes:
 def _quantize(graph: Any, original: Any, calibrated: bytes, *args: Any, **kwargs: Any) -> Any:
     """Stand in for the converter's last step, so that it leaves out the kept layers."""
     model = libraries()[1].ModelT.InitFromPackedBuf(calibrated, 0)
-    main, largest = model.subgraphs[0], np.finfo(np.float32).max
-    ranges = (x for x in (tensor.quantization for tensor in main.tensors) if x is not None)
-    infinite = [x for x in ranges if x.min is not None and np.isinf([x.min, x.max]).any()]
-    for found in infinite:  # They would take the whole process down.
-        found.min, found.max = np.clip([found.min, found.max], -largest, largest)
+    tensors = model.subgraphs[0].tensors
+    ranges = (x for x in (tensor.quantization for tensor in tensors) if x is not None)
+    huge = [x for x in ranges if x.min is not None and (np.abs([x.min, x.max]) > _LARGEST).any()]
+    for found in huge:
+        found.min, found.max = np.clip([found.min, found.max], -_LARGEST, _LARGEST)
     denied = _name_kept_operators(graph, model)
-    content = _packed(model, len(calibrated)) if denied or infinite else calibrated
+    content = _packed(model, len(calibrated)) if denied or huge else calibrated
     return original(content, *args, **kwargs, denylisted_nodes=denied)
 
 
