@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any
 
+from kerasdebug.cli.importing import add_import_option
 from kerasdebug.cli.inputs import add_batch_options, model_and_batch, read_batch
 from kerasdebug.cli.reports import print_report
 from kerasdebug.diff.report import culprit_case_of
@@ -44,6 +45,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
         "--reproducer", metavar="FILE.py", help="write a script that shows the culprit's fault"
     )
     parser.add_argument("--json", action="store_true", help="print every row as JSON")
+    add_import_option(parser)
     return parser
 
 

@@ -6,6 +6,7 @@ import math
 import os
 from typing import Any
 
+from kerasdebug.cli.importing import add_import_option
 from kerasdebug.cli.inputs import add_batch_options, model_and_batch, read_batch
 from kerasdebug.curing.result import Cure, Figures, file_path
 from kerasdebug.curing.words import precision_words
@@ -30,6 +31,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
         "--save", metavar="FILE", help="write the cured model: a .tflite or a .keras file"
     )
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    add_import_option(parser)
     return parser
 
 

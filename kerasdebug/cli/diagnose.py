@@ -5,6 +5,7 @@ import json
 import os
 from typing import Any
 
+from kerasdebug.cli.importing import add_import_option
 from kerasdebug.cli.inputs import add_batch_options, model_and_batch, read_batch
 
 
@@ -18,6 +19,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser.add_argument("model", help="a .keras or .h5 file, or an unzipped .keras folder")
     add_batch_options(parser, "the loss and the labels are checked too")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    add_import_option(parser)
     return parser
 
 

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from kerasdebug import paths
 from kerasdebug.cli import compare, cure, describe, diagnose, export, record, show, verify
+from kerasdebug.cli.importing import import_modules
 from kerasdebug.errors import UsageError
 from kerasdebug.text import printable
 from kerasdebug.version import __version__
@@ -46,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     commands = {command.__name__.rpartition(".")[2]: command for command in COMMANDS}
     try:
+        import_modules(getattr(args, "imports", ()))
         code: int = commands[args.command].run(args)
         sys.stdout.flush()
     except UsageError as error:

@@ -5,6 +5,7 @@ import json
 import os
 from typing import Any
 
+from kerasdebug.cli.importing import add_import_option
 from kerasdebug.cli.inputs import add_batch_options, model_and_batch, read_batch
 from kerasdebug.targets.words import Words
 from kerasdebug.text import printable
@@ -25,6 +26,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     )
     parser.add_argument("--training", action="store_true", help="run layers in training mode")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    add_import_option(parser)
     return parser
 
 

@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import Any
 
+from kerasdebug.cli.importing import add_import_option
 from kerasdebug.cli.reports import print_report
 from kerasdebug.targets.words import Words
 
@@ -24,6 +25,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser.add_argument("--layers", action="append", metavar="GLOB", help="judge only these")
     parser.add_argument("--tolerance", type=float, default=1.0, help="multiplies every limit")
     parser.add_argument("--json", action="store_true", help="print every row as JSON")
+    add_import_option(parser)
     return parser
 
 

@@ -104,8 +104,10 @@ def _rebuilt_model(recording: Recording, location: Path) -> Any:
             raise UsageError("it has no config")
         return rebuilt(recording.config, recording.defaults, recording.is_keras_2)
     except UsageError as error:
-        message = f"The model in {location} can't be rebuilt: {error}. {_PASS_THE_MODEL}"
-        raise UsageError(message) from error
+        raise UsageError(
+            f"The model in {location} can't be rebuilt: {error}. {_PASS_THE_MODEL} For a "
+            "registered class it is enough to import its module, in a command with --import."
+        ) from error
 
 
 def _paired(backend: Backend, model: Any, recording: Recording) -> tuple[Subject, Counterparts]:

@@ -1,6 +1,10 @@
 """`kerasdebug cure`."""
 
 import json
+import re
+import runpy
+import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -68,3 +72,36 @@ def test_without_a_cure_it_exits_with_1_and_writes_nothing(cure, tmp_path):
 def test_bad_arguments_are_refused_before_the_model_is_read(arguments, message, capsys):
     assert main(["cure", "missing.keras", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+MY_LAYERS = """
+import keras
+
+@keras.saving.register_keras_serializable("mine")
+class Norm(keras.layers.Layer):
+    def call(self, x):
+        return x / keras.ops.sqrt(keras.ops.mean(x * x, -1, keepdims=True))
+
+if __name__ == "__main__":
+    dense = keras.layers.Dense
+    keras.Sequential([keras.Input((6,)), dense(8), Norm(name="norm"), dense(2)]).save("model.keras")
+"""
+
+
+def test_a_custom_layer_is_loaded_once_its_module_is_imported(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (source := tmp_path / "code" / "my_layers.py").parent.mkdir()
+    source.write_text(MY_LAYERS)
+    np.save("x.npy", normal(8, 6, scale=900))
+    registered = keras.saving.get_custom_objects()
+    with mock.patch.dict(registered):
+        runpy.run_path(str(source), run_name="__main__")
+    command = ["cure", "model.keras", "--inputs", "x.npy", "--target", "mixed_float16"]
+    with mock.patch.dict(registered):
+        assert main(command) == 2
+        assert re.search(r"'Norm'\. If it has custom layers.*--import", capsys.readouterr().err)
+        assert main([*command, "--import", "no_such_module"]) == 2
+        assert "No module named 'no_such_module'" in capsys.readouterr().err
+        assert main([*command, "--import", "code/my_layers.py"]) == 0
+    assert 'Norm(..., name="norm", dtype="float32")' in capsys.readouterr().out

@@ -85,9 +85,12 @@ def _why_failed(error: Exception, compiled: bool) -> str:
     if isinstance(first, json.JSONDecodeError | zipfile.BadZipFile | OSError):
         return f"a part of it is unreadable, cut short or damaged ({brief(first)})"
     custom = "layers, losses, metrics or optimizers" if compiled else "layers"
+    # Keras goes on with advice that may have been followed already, and with the whole config.
+    cause = brief(first).partition(". Make sure custom")[0]
     return (
-        f"{brief(first)}. If it has custom {custom}, load it in Python and pass the model to "
-        "kerasdebug.compare"
+        f"{cause}. If it has custom {custom}, register them with "
+        "keras.saving.register_keras_serializable and import their module first, in a command with "
+        "--import. Or load it in Python and pass the model"
     )
 
 
