@@ -96,6 +96,7 @@ def cure(model: Any, x: Any, target: str, *, y: Any = None) -> Cure:
         trials.checks,
         [
             *wording.notes(subject, words.precision, y is not None, no_file),
+            *wording.own_dtypes(graph, keep, words.precision),
             *filter(None, [report.note]),
         ],
         content,

@@ -1,9 +1,11 @@
 """Makes the file of a cured model, and checks that very file."""
 
+import contextlib
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +43,27 @@ def keras_file(subject: Subject, policies: Mapping[int, str]) -> tuple[bytes, An
         with policies_set(subject.layers, policies):
             custom = save_model(subject, path)
         try:
-            with copied_generators(), warnings.catch_warnings():
+            with copied_generators(), _default_policy(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 # The only code in the file is that of the model which is already running.
-                loaded = keras.saving.load_model(path, custom_objects=custom, safe_mode=False)
+                load = partial(keras.saving.load_model, path, custom, safe_mode=False)
+                # The first file still states the dtypes that its tensors had before the cure.
+                load().save(path)
+                loaded = load()
         except Exception as error:
             raise ReloadFailed(f"The saved model doesn't load again ({brief(error)}).") from error
         return path.read_bytes(), loaded
+
+
+@contextlib.contextmanager
+def _default_policy() -> Iterator[None]:
+    """A new process will load the file, and knows nothing of this one's global policy."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
 
 
 def require_policies(calls: Mapping[str, Call], policies: Mapping[int, str], loaded: Trace) -> None:
@@ -58,7 +74,8 @@ def require_policies(calls: Mapping[str, Call], policies: Mapping[int, str], loa
         if wanted and (found := own_policy(twin.operation)) != wanted:
             raise ReloadFailed(
                 f"A .keras file loads {call.operation.name!r} in {found} and not in {wanted}, "
-                "since the code that makes that layer doesn't pass a dtype on to it."
+                "since it holds no dtype for a layer that your own code makes. In that code, give "
+                "dtype='float32' to the layers to keep, and dtype=self.dtype_policy to the others."
             )
 
 

@@ -7,6 +7,7 @@ from kerasdebug.capture.subject import Subject, is_keras_code, layers_of
 from kerasdebug.curing.layers import LayerGraph
 from kerasdebug.diff.render import headline
 from kerasdebug.diff.report import Report
+from kerasdebug.targets.precision import own_policy
 from kerasdebug.text import count
 
 _MOST_HARMFUL = 3
@@ -57,6 +58,32 @@ def _constructor(call: Call) -> str:
         remarks.append("and each layer that it holds")
     line = f'{kind}(..., name="{layer.name}", dtype="float32")'
     return f"{line}  # {', '.join(remarks)}" if remarks else line
+
+
+def own_dtypes(graph: LayerGraph, keep: list[str], precision: str | None) -> list[str]:
+    """For a model that is in 16 bits already, say how the cure differs from its own dtypes."""
+    policies = {
+        name: own_policy(call.operation)
+        for name, call in graph.calls.items()
+        if isinstance(call.operation, keras.Layer) and not call.is_graph and name != ROOT
+    }
+    if precision is None or precision not in policies.values():
+        return []
+    kept = graph.ids(keep)
+    wide = [name for name, policy in policies.items() if policy == "float32"]
+    found = []
+    if keep and kept <= graph.ids(wide):
+        found.append(
+            "Your model already has this cure. The figures before it are those of every layer in "
+            f"{precision}."
+        )
+    if narrowed := [name for name in wide if id(graph.calls[name].operation) not in kept]:
+        found.append(
+            f"Your model also has {count(len(narrowed), 'other layer')} in float32 "
+            f"({', '.join(narrowed[:_MOST_HARMFUL])}). The check passes with them in {precision}, "
+            "and the saved file has them so."
+        )
+    return found
 
 
 def notes(subject: Subject, precision: str | None, has_labels: bool, no_file: str) -> list[str]:

@@ -1,5 +1,7 @@
 """`cure` for float16 and bfloat16."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -151,7 +153,7 @@ def without_config():
 
 
 @pytest.mark.parametrize(
-    ("build", "why"), [(Subclassed, "pass a dtype on"), (without_config, "get_config")]
+    ("build", "why"), [(Subclassed, "dtype=self.dtype_policy"), (without_config, "get_config")]
 )
 def test_a_cure_that_no_file_can_hold_is_given_as_lines_only(build, why, tmp_path):
     model = build()
@@ -161,6 +163,29 @@ def test_a_cure_that_no_file_can_hold_is_given_as_lines_only(build, why, tmp_pat
     with pytest.raises(kd.UsageError, match=why):
         cure.save(tmp_path / "cured.keras")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_file_is_judged_as_a_new_process_would_load_it():
+    with policy("mixed_float16"):
+        cure = kd.cure(Subclassed(), LONG, "mixed_float16")
+        assert keras.config.dtype_policy().name == "mixed_float16"
+    assert "in float32 and not in mixed_float16" in cure.notes[0]
+
+
+def test_the_file_states_the_dtypes_that_it_loads_with(tmp_path):
+    path = kd.cure(normalizing(), LONG, "mixed_float16").save(tmp_path / "cured.keras")
+    rows = str(kd.describe(path)).splitlines()[-3:]
+    assert [re.search(r"float\d+", row)[0] for row in rows] == ["float16", "float32", "float16"]
+
+
+def test_a_model_in_16_bits_is_told_how_the_cure_differs_from_its_own_dtypes():
+    with policy("mixed_float16"):
+        stack = layers.Dense(16), layers.UnitNormalization(name="norm", dtype="float32")
+        model = chain(LONG, *stack, layers.Dense(4, "softmax", name="head", dtype="float32"))
+    notes = " ".join(kd.cure(model, LONG, "mixed_float16").notes)
+    assert "already has this cure" in notes
+    assert "1 other layer in float32 (head)" in notes
+    assert "Your model" not in " ".join(kd.cure(normalizing(), LONG, "mixed_float16").notes)
 
 
 def test_pure_float16_stores_all_but_the_kept_layer_in_16_bits(tmp_path):
