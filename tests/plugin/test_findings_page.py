@@ -133,6 +133,21 @@ def test_one_odd_step_in_a_long_run_stays_visible(visit, logs):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("small", [0.5, 1e-4])
+def test_zero_is_drawn_at_zero_and_not_as_a_small_number(visit, logs, small):
+    planted = {20: {"relu/activations": [small]}, 40: {"relu/activations": [0]}}
+    write_summaries(logs, STEPS[:3], planted, [DEAD])
+    tab = visit()
+    tab.frame.locator("#finding-0").click()
+    chart = tab.frame.locator("svg[data-metric=activation]")
+    zero = chart.locator(".axis:not(.steps)", has=tab.frame.get_by_text("0", exact=True))
+    height = float(re.findall(r"[\d.]+", zero.get_attribute("transform"))[1])
+    path = chart.locator(".line").first.get_attribute("d")
+    *_, at_small, at_zero = map(float, re.findall(r"V([\d.]+)", path))
+    assert at_zero == pytest.approx(height, abs=1)
+    assert at_small < height - 10
+
+
 def test_a_run_without_statistics_still_has_its_findings_and_times(visit, logs):
     write_summaries(logs, [0, 100], findings=[DEAD], layer_times=TIMES, names=[])
     tab = visit()

@@ -5,7 +5,7 @@ import {isFault, power, value} from "../format.js";
 import {clamp, linear, ticks} from "../scales.js";
 
 const MARK_PITCH = 8;
-const NAN_GAP = 16;
+const OWN_LINE_GAP = 16;
 
 /** A logarithmic scale over whole decades. Zero lies on its floor; infinity gets a tick above. */
 export function errorScale(series, [bottom, top], maxTicks) {
@@ -41,7 +41,7 @@ export function sizeScale(series, [bottom, top], maxTicks) {
   const all = series.flatMap((values) => [...values]);
   const finite = all.filter(Number.isFinite);
   if (!all.includes(Infinity)) return finiteScale(finite, [bottom, top], maxTicks);
-  const below = finiteScale(finite, [bottom, top + NAN_GAP], maxTicks);
+  const below = finiteScale(finite, [bottom, top + OWN_LINE_GAP], maxTicks);
   const scale = (number) => (number === Infinity ? top : below(number));
   scale.marks = [...(finite.length ? below.marks : []), [Infinity, "NaN"]];
   return scale;
@@ -51,10 +51,19 @@ export function sizeScale(series, [bottom, top], maxTicks) {
 function finiteScale(values, pixels, maxTicks) {
   const [least, most] = [Math.min(...values), Math.max(...values)];
   if (!values.some(Boolean)) return linearScale([0, 1], pixels);
-  if (least >= 0 && most >= 10 * least) return errorScale([values], pixels, maxTicks);
+  if (least >= 0 && most >= 10 * Math.min(...values.filter(Boolean)))
+    return (least ? errorScale : scaleWithZero)([values], pixels, maxTicks);
   const unit = 2 * 10 ** Math.floor(Math.log10(Math.max(most, -least) / 2));
   const [low, high] = [Math.floor(Math.min(least, 0) / unit), Math.ceil(Math.max(most, 0) / unit)];
   return linearScale([low * unit, high * unit], pixels);
+}
+
+/** Zero gets a line of its own, since on the lowest decade it would pass for a small number. */
+function scaleWithZero(series, [bottom, top], maxTicks) {
+  const above = errorScale(series, [bottom - OWN_LINE_GAP, top], maxTicks - 1);
+  const scale = (number) => (number === 0 ? bottom : above(number));
+  scale.marks = [...above.marks, [0, "0"]];
+  return scale;
 }
 
 /** Leaves out what was NaN or Inf, since a line up to it would look like a climb. */
