@@ -45,6 +45,17 @@ def write_losses(log_dir, losses):
             writer.loss("total", loss, 100 * step)
 
 
+def test_show_leads_with_the_newest_training_in_a_folder(command, tmp_path):
+    for losses in ([2, 1, float("nan")], [2, 1, 0.5]):
+        write_losses(tmp_path, losses)
+    code, out, _ = command("show", tmp_path)
+    new, old = out.split("\n\n")
+    assert new == "No finding in summaries.2 (3 logged steps, from step 0 to 200)."
+    assert old.startswith("1 finding in summaries ")
+    assert old.endswith("\n  newer run  summaries.2\n")
+    assert (code, command("show", tmp_path, "--run", "summaries.2")[0]) == (1, 0)
+
+
 def test_show_gives_the_findings_of_a_run_with_summaries_only(command, tmp_path):
     write_losses(tmp_path / "good", [2, 1, 0.5])
     code, out, _ = command("show", tmp_path)

@@ -13,6 +13,7 @@ from kerasdebug.diff.render import as_json
 from kerasdebug.errors import UsageError, nearest
 from kerasdebug.events.answer import Answer, Fault, Unchecked, conclude
 from kerasdebug.events.findings import gather, open_all
+from kerasdebug.events.names import newer_runs
 from kerasdebug.events.overview import Overview
 from kerasdebug.events.summary_reader import SummaryRun
 from kerasdebug.events.timeline import Timeline, open_logs
@@ -25,7 +26,7 @@ _LISTED = 5
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("show", help="say what went wrong in a log, and when")
     add_log_arguments(parser)
-    parser.add_argument("--step", type=int, help="print this step's report instead")
+    parser.add_argument("--step", type=int, help="print a DiffCallback's check of this step")
 
 
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +56,10 @@ def only(timelines: list[Timeline]) -> Timeline:
     """Give the one timeline that is meant."""
     current = [line for line in timelines if not line.superseded] or timelines
     if not current:
-        raise UsageError("The folder holds no checks. Give the log_dir of a DiffCallback.")
+        raise UsageError(
+            "The folder holds no checks. Give the log_dir of a DiffCallback. The statistics of a "
+            "SummaryCallback are shown in TensorBoard."
+        )
     if len(current) > 1:
         names = _some(repr(line.name) for line in timelines)
         raise UsageError(f"There are {len(timelines)} timelines. Choose one with --run: {names}.")
@@ -70,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
         return 1 if faulty else 0 if report.ok else 3
 
     timelines, runs, problems = open_all(args.log_dir)
+    everything = [*(line.run for line in timelines), *(each.run for each in runs)]
     names = _choose(args, [line.name for line in timelines] + [x.run for x in runs], problems)
     timelines, runs = [x for x in timelines if x.name in names], [x for x in runs if x.run in names]
     answers = [(line, conclude(line, Overview(line))) for line in timelines]
@@ -87,8 +92,9 @@ def run(args: argparse.Namespace) -> int:
         blocks += [(each.run, _summaries_text(each)) for each in runs]
         # What went wrong first is the likeliest cause of the rest. On a tie, a diff says more.
         firsts = {finding.run: finding.step for finding in reversed(found)}
-        blocks.sort(key=lambda block: firsts.get(block[0], math.inf))
-        print("\n\n".join(text for _, text in blocks))
+        newer = newer_runs(everything)
+        blocks.sort(key=lambda block: (block[0] in newer, firsts.get(block[0], math.inf)))
+        print("\n\n".join(_with_newer(text, newer.get(run)) for run, text in blocks))
     else:
         print(
             f"No checks or summaries in {printable(args.log_dir)}. Train with "
@@ -98,6 +104,10 @@ def run(args: argparse.Namespace) -> int:
     # What could not be read may have held a fault.
     unread = [*(x.problems for x in timelines), *(x.problems for x in runs)]
     return 1 if found else 0 if is_clean and not (any(unread) if args.run else problems) else 3
+
+
+def _with_newer(text: str, newer: str | None) -> str:
+    return text if newer is None else f"{text}\n  newer run  {printable(newer)}"
 
 
 def _summaries_json(run: SummaryRun) -> dict[str, Any]:

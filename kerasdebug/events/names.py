@@ -1,7 +1,7 @@
 """How folders and event files are numbered, on a disk and in a remote store alike."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 EVENT_PREFIX = "events.out.tfevents."
 TENSORS = "tensors"
@@ -28,3 +28,10 @@ def last_folder_number(name: str, entries: Iterable[str]) -> int:
     return max(
         (int(match[1] or 1) for match in map(pattern.fullmatch, entries) if match), default=0
     )
+
+
+def newer_runs(runs: Collection[str]) -> dict[str, str]:
+    """For each of these folders that a later training has followed, return the newest one."""
+    newest = {run: re.sub(r"\.[0-9]+$", "", run) for run in runs}
+    newest = {run: folder_name(x, last_folder_number(x, runs)) for run, x in newest.items()}
+    return {run: other for run, other in newest.items() if other != run and other in runs}
