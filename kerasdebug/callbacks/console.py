@@ -176,7 +176,7 @@ class ConsoleReporter:
         if self._unchecked:
             name, (_, cause) = next(iter(self._unchecked.items()))
             rows = count_rows(part for part, _ in self._unchecked.values())
-            text += f" Unchecked in one or more checks: {rows} ({name}: {cause})"
+            text += f" Unchecked in one or more checks: {rows} ({name}: {cause.rstrip('.')})."
         if self._why_outputs_unchecked and self._verdict.status != "outputs unchecked":
             why = self._why_outputs_unchecked
             text += f" The outputs were unchecked in one or more checks: {why}"

@@ -98,7 +98,7 @@ class LearningTrials:
         skill = self._baseline.skill(self._loss)
         if not skill < (_NO_SKILL if progress.steps < SHORT_RUN else _LITTLE_SKILL):
             return None
-        level = "no lower" if skill < _NO_SKILL else "hardly lower"
+        level = "hardly lower" if skill > 0 else "no lower"
         sign = (
             f"After {progress.steps:,} steps the loss is {self._loss:.3g}, which is {level} than "
             f"the {self._baseline.constant.mean():.3g} of the best constant prediction."
@@ -232,6 +232,14 @@ class LearningTrials:
         start = replace(self._start(), factor=factor)
         loss = self._mean_loss(self._train(start, batch, _STEPS_ON_ONE_BATCH), batch)
         tried = "A copy did little better at another learning rate."
+        # Inference mode, since dropout would make equal examples differ.
+        outputs = self._runner.predict(self._weights, batch[0], False).outputs
+        if all(x.ndim and len(x) > 1 and np.allclose(x, x[0], 1e-6, 0) for x in outputs):
+            return (
+                f"{tried} The model gives the same output for every example of a batch.",
+                "Check that the examples still differ after the preprocessing, and after each "
+                "layer. A vocabulary that was adapted to the wrong text makes them all alike.",
+            )
         before = baseline.skill(self._real[0].loss)
         if baseline.room > 0 and baseline.skill(loss) > max(before, 0) + _LITTLE_SKILL:
             return (

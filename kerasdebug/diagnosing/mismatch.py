@@ -149,15 +149,15 @@ def not_probabilities(output: Suspect) -> Texts:
         return None
     real = output.probe.outputs
     evidence = (
-        f"The loss takes the outputs of {output.name} for probabilities or rates, and has no "
-        "usable gradient outside their range. But they go from "
+        f"The loss expects probabilities or rates from {output.name}, and has no usable gradient "
+        "outside their range. But the outputs go from "
         f"{real.min():.3g} to {real.max():.3g}"
     )
     if not is_outside[0].any() and not (is_cut_off and real.min() == 0):
         evidence += f", and from {reach.min():.3g} to {reach.max():.3g} with other weights"
     return f"{evidence}.", (
         "End the model with a softmax or a sigmoid, or with no activation and pass "
-        "from_logits=True to the loss. A rate or a variance needs a softplus."
+        "from_logits=True to the loss. If it predicts a rate or a variance, end it with a softplus."
     )
 
 

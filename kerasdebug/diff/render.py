@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kerasdebug.diff.report import Report
 
 _TEXT_ROWS = 10
+_HEALTHY_ROWS = 1
 _HTML_ROWS = 40
 _RANKED = 3
 _WIDTH = 100
@@ -43,7 +44,8 @@ def headline(report: "Report") -> str:
 
 def as_text(report: "Report") -> str:
     """Render a report in about 24 lines, whatever the model's size."""
-    shown = _most_telling(report, _TEXT_ROWS)
+    further = _further_causes(report)
+    shown = _most_telling(report, _TEXT_ROWS - len(further))
     columns = _columns(report)
     table = [columns]
     table += [tuple(_shorten(x, row) for x in _cells(row)[: len(columns)]) for row in shown]
@@ -61,7 +63,7 @@ def as_text(report: "Report") -> str:
     for row in table:
         cells = zip(row, "><<<>>>>", widths, strict=False)
         lines.append("  ".join(f"{cell:{align}{width}}" for cell, align, width in cells))
-    lines += ["", *_wrap(_totals(report, len(shown)), 3)]
+    lines += ["", *_wrap(_totals(report, len(shown)), 3), *further]
     for remark in _remarks(report):
         lines += _wrap(remark, 2)
     if report.unchecked:
@@ -148,6 +150,17 @@ def _most_telling(report: "Report", limit: int) -> list[LayerDiff]:
     ranked += [*sorted(healthy, key=lambda row: row.part != "layer"), *report.unchecked[3:]]
     distinct = list({row.index: row for row in ranked}.values())
     return sorted(distinct[:limit], key=lambda row: row.index)
+
+
+def _further_causes(report: "Report") -> list[str]:
+    """Explain the faults after the culprit, in lines that healthy rows can spare."""
+    spare, lines = _TEXT_ROWS - len(report.faults) - _HEALTHY_ROWS, list[str]()
+    for fault in (row for row in report.faults if row is not report.culprit):
+        text = _wrap(f"{fault.name} {fault.symptom}: {fault.cause}", 3)
+        if len(lines) + len(text) > spare:
+            break
+        lines += text
+    return lines
 
 
 def _first_of_each_part(rows: list[LayerDiff]) -> Iterable[LayerDiff]:

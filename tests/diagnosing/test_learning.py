@@ -179,6 +179,19 @@ def test_labels_that_belong_to_other_inputs_are_told_from_a_weak_model(tmp_path)
     assert "learn one batch by heart" in found.evidence
 
 
+@needs_batches
+def test_a_vocabulary_that_knows_none_of_the_words_is_told_from_a_weak_model(tmp_path):
+    random = np.random.default_rng(0)
+    y = random.integers(0, 3, 9600)
+    ids = np.ones((len(y), 5), "int32")  # Every word is out of the vocabulary.
+    stack = layers.Embedding(20, 8), layers.Flatten(), layers.Dropout(0.1)
+    model = keras.Sequential([keras.Input((5,), dtype="int32"), *stack, layers.Dense(3, "softmax")])
+    model.compile("adam", SPARSE)
+    (found,) = trained(model, tmp_path, ids, y, epochs=2)
+    assert found.kind == "not_learning"
+    assert "the same output for every example" in found.evidence
+
+
 @pytest.mark.parametrize("step_of_death", [0, 40])
 def test_a_dead_layer_is_told_at_the_end_of_a_short_fit(tmp_path, step_of_death):
     model = network(3, "softmax", SPARSE)

@@ -75,6 +75,14 @@ def test_any_report_fits_one_screen_and_shows_its_culprit():
     assert any(line.startswith("900 ") and "x900" in line for line in lines)
 
 
+@pytest.mark.parametrize(("faults", "explained"), [(1, 1), (2, 2), (3, 3), (5, 2), (8, 1)])
+def test_further_faults_are_explained_where_healthy_rows_can_make_room(faults, explained):
+    lines = str(report_of(*["wrong"] * faults, *["ok"] * 20)).splitlines()
+    assert sum(" fails: why" in line for line in lines) == explained
+    assert sum(" wrong " in line for line in lines) == faults
+    assert len(lines) <= 24
+
+
 def test_names_stay_text():
     report = report_of("wrong", name="<b>\x1b[2J")
     assert "\x1b" not in str(report)

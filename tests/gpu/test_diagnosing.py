@@ -12,7 +12,7 @@ pytestmark = NEEDS_GPU
 
 
 def test_a_mismatch_is_found():
-    assert "for probabilities" in mismatch_of(network(3, None, SPARSE), X, CLASSES).evidence
+    assert "expects probabilities" in mismatch_of(network(3, None, SPARSE), X, CLASSES).evidence
 
 
 @needs_stand_in

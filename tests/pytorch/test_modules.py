@@ -110,7 +110,8 @@ def test_named_inputs_that_are_swapped_are_given_as_the_cause():
     assert sorted(names(report.faults)) == ["left", "right"]
     left, right = row(report, "left"), row(report, "right")
     assert (
-        "it is fed the input b, and it agrees with the module's left when it is fed a" in left.cause
+        "it is fed the input b, and it would agree with the module's left when it is fed a"
+        in left.cause
     )
     assert "it is fed the input a" in right.cause
 
@@ -178,6 +179,7 @@ def test_the_gelu_in_a_models_own_code_is_named():
             return self.head(ops.gelu(self.hidden(x)))
 
     _, x, module = mlp(lambda m, x: m.head(nn.functional.gelu(m.hidden(x))))
+    x = x - 1  # The two forms differ most below zero. Around it, hardly by more than the limit.
     (model := Port())(x)
     report = kd.compare(load(model, hidden=module.hidden, head=module.head), x, module)
     assert names(report.faults) == ["port"]

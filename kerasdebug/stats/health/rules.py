@@ -79,7 +79,7 @@ RULES = (
         "large_updates",
         gradients.large_updates,
         PATIENCE,
-        "The loss has not fallen since. Divide the learning rate by 10 or 100, or warm it up.",
+        "Divide the learning rate by 10 or 100, or warm it up, since the loss has stopped falling.",
         _BLOWN,
         "if it lasted",
     ),

@@ -19,7 +19,7 @@ _MISSING = object()
 
 @dataclass(frozen=True)
 class Remedy:
-    """One change to try. The report says: "{fact}, and it agrees with the module's … {advice}".
+    """One change to try. The report says: "{fact}, and it would agree with … {advice}".
 
     Attributes:
         fact: What is so now, as in "its epsilon is 0.001". If it takes work to find that out, a
@@ -47,7 +47,7 @@ class Remedy:
         """Return the cause, once the remedy has made the layer, or a later one, agree."""
         if later:
             return f"{self._fact_in_words()}; {self.advice}, it makes {later} agree with {original}"
-        return f"{self._fact_in_words()}, and it agrees with {original} {self.advice}"
+        return f"{self._fact_in_words()}, and it would agree with {original} {self.advice}"
 
     def plus(self, other: "Remedy") -> "Remedy":
         """Return new weights together with another change."""
