@@ -47,6 +47,8 @@ TRAINING_STATE = frozenset(
     | {"stop_training", "stop_evaluating", "stop_predicting", "_loss_tracker", "_initial_epoch"}
     | {"_compile_config", "_compile_loss", "_compile_metrics", "_compiled_trainable_state"}
     | {"_jax_state", "_jax_state_synced", "_eval_epoch_iterator"}
+    | {"_trainable_variable_shardings", "_non_trainable_variable_shardings"}
+    | {"_optimizer_variable_shardings", "_metrics_variable_shardings"}
     | {"_distribute_strategy", "_distribute_reduction_method"}
 )
 """What `compile` and `fit` leave on a model."""

@@ -288,7 +288,8 @@ def test_a_function_that_a_stock_layer_is_given(kind, arguments):
 def test_a_stock_layer_gives_its_call_in_keras():
     found = fault_of(layers.UnitNormalization(), x=X * 300)
     start = inspect.getsourcelines(layers.UnitNormalization.call)[1]
-    assert (found.source, found.source_code) == (f"unit_normalization.py:{start}", "")
+    file = "keras/src/layers/normalization/unit_normalization.py"
+    assert (found.source, found.source_code) == (f"{file}:{start}", "")
 
 
 class Cell(layers.SimpleRNNCell):

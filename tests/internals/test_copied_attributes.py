@@ -10,7 +10,7 @@ import pytest
 from kerasdebug.internals import keras as private
 from kerasdebug.internals.torch import module_attributes
 from kerasdebug.targets.worker.packing import attributes_of
-from tests.support import only_on
+from tests.support import IS_OLDEST_KERAS, only_on
 
 pytestmark = pytest.mark.every_backend
 X = np.ones((2, 3), "float32")
@@ -36,7 +36,8 @@ def test_each_name_that_is_left_behind_is_one_that_keras_or_tensorflow_sets():
     of_flax = {name for name in private.LAYER_BOOKKEEPING if "__" in name}
     not_in_keras_3_10 = {"ddp_model", "_compiled_trainable_state"}
     listed = private.LAYER_BOOKKEEPING | private.TRAINING_STATE
-    assert listed - assigned <= of_flax | not_in_keras_3_10
+    of_older_keras = {name for name in listed if name.endswith("_variable_shardings")}
+    assert listed - assigned <= of_flax | (not_in_keras_3_10 if IS_OLDEST_KERAS else of_older_keras)
 
 
 def test_training_adds_nothing_but_its_history_to_what_is_copied():

@@ -3,8 +3,8 @@
 import contextlib
 import inspect
 import linecache
-import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -34,7 +34,11 @@ class SourceLine:
     @staticmethod
     def at(file: str, line: int) -> "SourceLine":
         text = linecache.getline(file, line).strip()
-        return SourceLine(f"{os.path.basename(file)}:{line}", text)
+        # By its name alone, a file of Keras would look like one of the user's.
+        path, package = Path(file), Path(keras.__file__).parent
+        is_keras = path.is_relative_to(package)
+        name = path.relative_to(package.parent).as_posix() if is_keras else path.name
+        return SourceLine(f"{name}:{line}", text)
 
 
 def find_source(fault: FaultyCall, limits: Limits) -> SourceLine | None:
