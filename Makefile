@@ -8,6 +8,8 @@ JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -q
 # The torch release that the tests are run with. pip takes a CPU build where one is offered.
 PINS ?= torch==2.13.0
+# The tests start hundreds of processes. Each module is compiled once, when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
 HUB_VENV ?= .venv-hub
 HUB_MODELS ?= $(addprefix hub/,DistilBert GPT2 Llama Gemma T5 Whisper ViT ResNet ResNet-18)
 
@@ -25,10 +27,8 @@ demo: $(VENV)/.demo
 
 test: lint pytest
 
-# Tests run side by side, so a pool of threads in each would only spin against the others. They also
-# start hundreds of processes, each of which would compile the package again without cached bytecode.
+# Tests run side by side, so a pool of threads in each would only spin against the others.
 pytest: export OMP_NUM_THREADS = 1
-pytest: export PYTHONDONTWRITEBYTECODE =
 pytest: $(VENV)/.test browser
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not thorough"
 	KERAS_BACKEND=jax $(PYTEST) -m "every_backend and not thorough"
@@ -92,7 +92,7 @@ $(VENV)/.demo: setup.py | $(BIN)/python
 
 # The tests of recordings use the oldest Keras too, in processes of their own.
 $(VENV)/.test: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[jax,torch,onnx,litert,keras2,test,lint]" $(PINS)
+	$(BIN)/python -m pip install -q --no-compile -e ".[jax,torch,onnx,litert,keras2,test,lint]" $(PINS)
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(VENV)/oldest-keras keras==3.10.0
 	touch $@
 

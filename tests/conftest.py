@@ -14,8 +14,9 @@ from tests import stand_ins
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Many tests compile one small program again. JAX 0.4.38 corrupts weights when it loads a training
-# step from this cache on a CPU, in a plain `fit` too. The folder goes when its process ends.
-if os.environ["KERAS_BACKEND"] == "jax" and not version("jax").startswith("0.4."):
+# step from this cache on a CPU, in a plain `fit` too. Every process of a run inherits the folder,
+# which goes when the first one ends.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ and not version("jax").startswith("0.4."):
     _programs = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _programs.name
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

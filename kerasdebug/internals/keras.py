@@ -132,7 +132,8 @@ def stored_value(variable: Any) -> Any:
 
 def assign_outside_scopes(variable: Any, value: Any) -> None:
     """Write to the real variable, even inside a `keras.StatelessScope`."""
-    variable._direct_assign(value)
+    with outside_stateless_scope():  # On torch, Keras 3.10 would write to the scope's value.
+        variable._direct_assign(value)
 
 
 def autocasts(variable: Any) -> bool:

@@ -78,7 +78,8 @@ class MaskedSum(layers.Layer):
 
 class Drifting(layers.Layer):
     def build(self, shape):
-        self.mean = self.add_weight(shape=shape[-1:], initializer="zeros", trainable=False)
+        # On torch, Keras 3.10 loses what is assigned to a weight that it has cast.
+        self.mean = self.add_weight(shape[-1:], "zeros", trainable=False, autocast=False)
 
     def call(self, x, training=False):
         if training:

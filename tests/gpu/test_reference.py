@@ -12,7 +12,18 @@ from kerasdebug.capture.backend import load_backend
 from kerasdebug.internals.keras import backend_module
 from tests.gpu.support import DEVICE, NEEDS_GPU, needs_stand_in
 from tests.stand_ins import CUDNN
-from tests.support import BACKEND, Block, chain, names, normal, only_on, row, run_python, to_numpy
+from tests.support import (
+    BACKEND,
+    IS_OLDEST_KERAS,
+    Block,
+    chain,
+    names,
+    normal,
+    only_on,
+    row,
+    run_python,
+    to_numpy,
+)
 
 pytestmark = NEEDS_GPU
 X = normal(8, 5, 4)
@@ -168,6 +179,7 @@ def test_xla_on_the_cpu_reaches_variables_on_the_gpu():
 
 @needs_stand_in
 @only_on("tensorflow")
+@pytest.mark.skipif(IS_OLDEST_KERAS, reason="this Keras doesn't transpose them on any machine")
 def test_channels_first_convolutions_run_on_the_cpu_without_onednn(monkeypatch):
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
     run_python("""

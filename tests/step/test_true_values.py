@@ -162,7 +162,7 @@ def test_a_compute_loss_of_ones_own_may_use_the_inputs_the_compiled_loss_and_a_t
             return self.head(x)
 
         def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
-            error = ops.mean(ops.square(ops.cast(self.back(y_pred), "float32") - x))
+            error = ops.mean(ops.square(ops.subtract(ops.cast(self.back(y_pred), "float32"), x)))
             self.tracker.update_state(error)
             return error + super().compute_loss(x, y, y_pred, sample_weight)
 
