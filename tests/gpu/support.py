@@ -5,13 +5,16 @@ from keras import layers, ops
 
 from kerasdebug.capture.backend import load_backend
 from tests import stand_ins
-from tests.support import BACKEND
+from tests.support import BACKEND, IS_OLDEST_KERAS
 
 DEVICE = load_backend().devices()[0]
 NEEDS_GPU = [
     pytest.mark.gpu,
     pytest.mark.skipif(DEVICE.startswith("cpu"), reason=f"{BACKEND} sees no GPU"),
 ]
+needs_cudnn = pytest.mark.skipif(
+    IS_OLDEST_KERAS and BACKEND == "jax", reason="this Keras uses no cuDNN on JAX"
+)
 needs_stand_in = pytest.mark.skipif(not stand_ins.IS_ON, reason="needs STAND_IN_GPU=1")
 
 

@@ -8,7 +8,7 @@ from keras import layers
 
 import kerasdebug as kd
 from tests import zoo
-from tests.gpu.support import NEEDS_GPU, needs_stand_in
+from tests.gpu.support import NEEDS_GPU, needs_cudnn, needs_stand_in
 from tests.stand_ins import CUDNN
 from tests.support import chain, names, normal, only_on
 
@@ -33,6 +33,7 @@ def test_a_fused_bidirectional_layer_agrees(sides):
 
 @needs_stand_in
 @only_on("jax", "torch")
+@needs_cudnn
 def test_a_fault_in_the_fused_kernel_is_the_bidirectional_layers():
     with mock.patch.object(CUDNN, "factor", 1.05):
         assert names(kd.compare(bidirectional(), X, "gpu", training=True).faults) == ["both"]

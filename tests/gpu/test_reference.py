@@ -10,7 +10,7 @@ from keras import layers, ops
 import kerasdebug as kd
 from kerasdebug.capture.backend import load_backend
 from kerasdebug.internals.keras import backend_module
-from tests.gpu.support import DEVICE, NEEDS_GPU, needs_stand_in
+from tests.gpu.support import DEVICE, NEEDS_GPU, needs_cudnn, needs_stand_in
 from tests.stand_ins import CUDNN
 from tests.support import (
     BACKEND,
@@ -35,6 +35,7 @@ def device_of(tensor):
 
 @needs_stand_in
 @pytest.mark.parametrize("use_cudnn", ["auto", True])
+@needs_cudnn
 def test_a_fault_in_cudnn_is_found(use_cudnn):
     model = chain(X, layers.LSTM(6, use_cudnn=use_cudnn, name="lstm"), layers.Dense(2))
     kd.compare(model, X, "gpu", training=True).assert_ok(strict=True)

@@ -8,7 +8,18 @@ import importlib
 import os
 from dataclasses import dataclass
 
-IS_ON = bool(os.environ.get("STAND_IN_GPU"))
+_BACKEND = os.environ.get("KERAS_BACKEND", "tensorflow")
+
+
+def _torch_takes_devices_written_in_python():
+    from torch.utils import backend_registration
+
+    return hasattr(backend_registration, "_DummyBackendModule")
+
+
+IS_ON = bool(os.environ.get("STAND_IN_GPU")) and (
+    _BACKEND != "torch" or _torch_takes_devices_written_in_python()
+)
 
 
 @dataclass
@@ -29,5 +40,4 @@ CUDNN = Cudnn()
 
 def install():
     """Give the backend a second device, and make it the default. Call it before Keras is used."""
-    backend = os.environ.get("KERAS_BACKEND", "tensorflow")
-    importlib.import_module(f"{__name__}.{backend}_gpu").install()
+    importlib.import_module(f"{__name__}.{_BACKEND}_gpu").install()
