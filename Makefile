@@ -5,7 +5,7 @@ PORT ?= 6006
 VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= 2
-PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -q
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder -q
 # The torch release that the tests are run with. pip takes a CPU build where one is offered.
 PINS ?= torch==2.13.0
 # The tests start hundreds of processes. Each module is compiled once, when it is first imported.

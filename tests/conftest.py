@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import tempfile
+from collections import Counter
 from importlib.metadata import version
 
 import numpy as np
@@ -23,6 +24,14 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ and not version("jax").startswi
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
 if stand_ins.IS_ON:
     stand_ins.install()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no core is left with a long one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path not in slow, -sizes[item.path], item.path))
 
 
 def pytest_collection_finish():

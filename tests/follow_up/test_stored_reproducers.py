@@ -57,7 +57,8 @@ def test_export_writes_the_script_with_the_weights_and_one_example(tmp_path, cap
     np.testing.assert_array_equal(
         first._culprit_case().inputs["x"], last._culprit_case().inputs["x"]
     )
-    assert (last.culprit.wrong_side, last.culprit.source[:9]) == ("target", "dense.py:")
+    assert last.culprit.wrong_side == "target"
+    assert last.culprit.source.startswith("keras/src/layers/core/dense.py:")
 
 
 def test_reading_a_script_from_a_log_starts_no_keras_and_no_process(tmp_path):
