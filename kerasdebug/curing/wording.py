@@ -81,7 +81,7 @@ def own_dtypes(graph: LayerGraph, keep: list[str], precision: str | None) -> lis
         found.append(
             f"Your model also has {count(len(narrowed), 'other layer')} in float32 "
             f"({', '.join(narrowed[:_MOST_HARMFUL])}). The check passes with them in {precision}, "
-            "and the saved file has them so."
+            "so the cure does not keep them."
         )
     return found
 
