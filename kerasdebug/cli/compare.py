@@ -1,7 +1,6 @@
 """`kerasdebug compare`: checks a saved model on one batch."""
 
 import argparse
-import os
 import sys
 from typing import Any
 
@@ -55,7 +54,6 @@ def run(args: argparse.Namespace) -> int:
     if args.reproducer:
         script_path(args.reproducer)
     arrays = read_batch(args)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
     from kerasdebug.checker.compare import compare
 

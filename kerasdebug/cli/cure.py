@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 from typing import Any
 
 from kerasdebug.cli.importing import add_import_option
@@ -40,7 +39,6 @@ def run(args: argparse.Namespace) -> int:
     suffix = ".keras" if precision_words(args.target, "--target").precision else ".tflite"
     file = None if args.save is None else file_path(args.save, suffix, "--save")
     arrays = read_batch(args)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
     from kerasdebug.curing.cure import cure
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from typing import Any
 
 from kerasdebug.errors import UsageError
@@ -41,7 +40,6 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     if args.other is not None and args.format not in ("text", "json"):
         raise UsageError(f"--format {args.format} shows one model. For two, use text or json.")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
     from kerasdebug.describing.describe import describe
 

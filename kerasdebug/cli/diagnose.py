@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from typing import Any
 
 from kerasdebug.cli.importing import add_import_option
@@ -25,7 +24,6 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 def run(args: argparse.Namespace) -> int:
     arrays = read_batch(args)  # Before Keras is imported, which takes seconds.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
     from kerasdebug.diagnosing.diagnose import examine
 

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +23,6 @@ def add_import_option(parser: argparse.ArgumentParser) -> None:
 def import_modules(modules: Iterable[str]) -> None:
     """Import each. A name is looked for in the current folder first, as by `python -m`."""
     for module in modules:
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         path = Path(module.removesuffix(".py")).expanduser()
         sys.path.insert(0, str(path.parent.absolute()))
         try:

@@ -46,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A name that the terminal can't encode must not end in a traceback, whose exit code is 1.
         sys.stdout.reconfigure(errors="backslashreplace")
     commands = {command.__name__.rpartition(".")[2]: command for command in COMMANDS}
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Before anything imports TensorFlow.
     try:
         import_modules(getattr(args, "imports", ()))
         code: int = commands[args.command].run(args)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from typing import Any
 
 from kerasdebug.cli.importing import add_import_option
@@ -35,7 +34,6 @@ def run(args: argparse.Namespace) -> int:
     if args.setup is not None:
         Words.parse(args.setup, "--setup")
     arrays = read_batch(args)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
     from kerasdebug.recording.record import record
 

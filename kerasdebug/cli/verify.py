@@ -1,7 +1,6 @@
 """`kerasdebug verify`: compares a model on this machine with a recording."""
 
 import argparse
-import os
 from typing import Any
 
 from kerasdebug.cli.importing import add_import_option
@@ -32,7 +31,6 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     if args.target is not None:  # Before Keras is imported, which takes seconds.
         Words.parse(args.target, "--target")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
     from kerasdebug.recording.verify import verify
     from kerasdebug.targets.loading import load_model

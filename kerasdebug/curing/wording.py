@@ -10,7 +10,7 @@ from kerasdebug.diff.report import Report
 from kerasdebug.targets.precision import own_policy
 from kerasdebug.text import count
 
-_MOST_HARMFUL = 3
+_LISTED_LAYERS = 3
 
 
 def summary(graph: LayerGraph, keep: list[str], target: str, before: Report, after: Report) -> str:
@@ -24,7 +24,7 @@ def summary(graph: LayerGraph, keep: list[str], target: str, before: Report, aft
     layers = count(len(graph.outermost(keep)), "layer")
     answer = f"Keep {layers} in float32, and the check on {target} passes. Otherwise, {fault}."
     if after.output.cause:  # A model can pass and still be far off, which mustn't go unsaid.
-        harmful = ", ".join(row.name for row in after.by_harm[:_MOST_HARMFUL])
+        harmful = ", ".join(row.name for row in after.by_harm[:_LISTED_LAYERS])
         answer += f" Even so, {after.output.cause}"
         answer += f" The most harmful layers left are {harmful}." if harmful else ""
     return answer
@@ -80,7 +80,7 @@ def own_dtypes(graph: LayerGraph, keep: list[str], precision: str | None) -> lis
     if narrowed := [name for name in wide if id(graph.calls[name].operation) not in kept]:
         found.append(
             f"Your model also has {count(len(narrowed), 'other layer')} in float32 "
-            f"({', '.join(narrowed[:_MOST_HARMFUL])}). The check passes with them in {precision}, "
+            f"({', '.join(narrowed[:_LISTED_LAYERS])}). The check passes with them in {precision}, "
             "so the cure does not keep them."
         )
     return found

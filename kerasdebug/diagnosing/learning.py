@@ -229,8 +229,6 @@ class LearningTrials:
 
     def _on_one_batch(self, factor: float) -> tuple[str, str]:
         batch, baseline = self._batches[:1], self._baseline[:1]
-        start = replace(self._start(), factor=factor)
-        loss = self._mean_loss(self._train(start, batch, _STEPS_ON_ONE_BATCH), batch)
         tried = "A copy did little better at another learning rate."
         # Inference mode, since dropout would make equal examples differ.
         outputs = self._runner.predict(self._weights, batch[0], False).outputs
@@ -240,6 +238,8 @@ class LearningTrials:
                 "Check that the examples still differ after the preprocessing, and after each "
                 "layer. A vocabulary that was adapted to the wrong text makes them all alike.",
             )
+        start = replace(self._start(), factor=factor)
+        loss = self._mean_loss(self._train(start, batch, _STEPS_ON_ONE_BATCH), batch)
         before = baseline.skill(self._real[0].loss)
         if baseline.room > 0 and baseline.skill(loss) > max(before, 0) + _LITTLE_SKILL:
             return (

@@ -32,6 +32,10 @@ def last_folder_number(name: str, entries: Iterable[str]) -> int:
 
 def newer_runs(runs: Collection[str]) -> dict[str, str]:
     """For each of these folders that a later training has followed, return the newest one."""
-    newest = {run: re.sub(r"\.[0-9]+$", "", run) for run in runs}
-    newest = {run: folder_name(x, last_folder_number(x, runs)) for run, x in newest.items()}
-    return {run: other for run, other in newest.items() if other != run and other in runs}
+    found = {}
+    for run in runs:
+        name = re.sub(r"\.[0-9]+$", "", run)
+        newest = folder_name(name, last_folder_number(name, runs))
+        if newest != run and newest in runs:
+            found[run] = newest
+    return found

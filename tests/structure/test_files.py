@@ -125,8 +125,9 @@ def test_a_damaged_file_gives_a_sound_graph_or_a_usage_error(name, saved, damage
     (saved / "damaged").write_bytes(data)
     with contextlib.suppress(kd.UsageError):
         structure = kd.describe(saved / "damaged")
-        rows = [line for line in str(structure).split("\n") if not line.startswith("#")]
-        assert len(rows) == len(structure.adjacency)
+        text = str(structure)
+        header = 1 + len(structure.notes) + ("\n# Long names are shortened." in text)
+        assert len(text.split("\n")) == header + len(structure.adjacency)
 
 
 def test_two_models_differ_only_in_structure(saved, tmp_path, capsys):

@@ -26,7 +26,7 @@ from kerasdebug.targets.runtimes.program import (
 
 CALIBRATED = "litert:int8"
 # An infinite range crashes the quantizer, and one near float32's largest value aborts LiteRT 1.2.
-_LARGEST = 1e30
+_MAX_RANGE = 1e30
 
 
 def libraries() -> tuple[Any, Any]:
@@ -66,9 +66,9 @@ def _quantize(graph: Any, original: Any, calibrated: bytes, *args: Any, **kwargs
     model = libraries()[1].ModelT.InitFromPackedBuf(calibrated, 0)
     tensors = model.subgraphs[0].tensors
     ranges = (x for x in (tensor.quantization for tensor in tensors) if x is not None)
-    huge = [x for x in ranges if x.min is not None and (np.abs([x.min, x.max]) > _LARGEST).any()]
+    huge = [x for x in ranges if x.min is not None and (np.abs([x.min, x.max]) > _MAX_RANGE).any()]
     for found in huge:
-        found.min, found.max = np.clip([found.min, found.max], -_LARGEST, _LARGEST)
+        found.min, found.max = np.clip([found.min, found.max], -_MAX_RANGE, _MAX_RANGE)
     denied = _name_kept_operators(graph, model)
     content = _packed(model, len(calibrated)) if denied or huge else calibrated
     return original(content, *args, **kwargs, denylisted_nodes=denied)
